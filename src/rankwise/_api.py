@@ -4,8 +4,11 @@ from rankwise._jax import versions  # noqa: F401  Before anything that relies on
 
 # isort: split
 from rankwise import random, stats
-from rankwise._autodiff import grad, value_and_grad
-from rankwise._collectives import (
+from rankwise._comm import Comm, flush, rank, size, world
+from rankwise._dispatch.jit import jit
+from rankwise._gmap import gmap, pmap
+from rankwise._monitor.hooks import set_logging
+from rankwise._ops.collectives import (
     allgather,
     allreduce,
     alltoall,
@@ -18,16 +21,13 @@ from rankwise._collectives import (
     scatter,
     shared,
 )
-from rankwise._comm import Comm, flush, rank, size, world
-from rankwise._envelopes import Status
-from rankwise._gmap import gmap, pmap
-from rankwise._grid import Grid
-from rankwise._halo import halo_exchange
-from rankwise._hooks import set_logging
-from rankwise._jit import jit
-from rankwise._point_to_point import ANY_SOURCE, ANY_TAG, recv, send, sendrecv, shift, tie
-from rankwise._ragged import allgatherv, alltoallv, gatherv, scatterv
-from rankwise._requests import Request, iallreduce, irecv, isend, wait
+from rankwise._ops.envelopes import Status
+from rankwise._ops.grad import grad, value_and_grad
+from rankwise._ops.grid import Grid
+from rankwise._ops.halo import halo_exchange
+from rankwise._ops.point_to_point import ANY_SOURCE, ANY_TAG, recv, send, sendrecv, shift, tie
+from rankwise._ops.ragged import allgatherv, alltoallv, gatherv, scatterv
+from rankwise._ops.requests import Request, iallreduce, irecv, isend, wait
 from rankwise._runtime import start
 
 __all__ = [

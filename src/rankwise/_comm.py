@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import importlib
 import itertools
 import operator
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rankwise import _mpi, _native, _sites
-from rankwise._jax import tokens, tracing
+from rankwise._core import mpi_library, native, sites
+from rankwise._dispatch import tokens
+from rankwise._jax import tracing
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -45,17 +45,15 @@ def _register(mpi_comm: Any, name: str, *, owned: bool) -> Group:
     if mpi_comm is None:
         rank, members, handle = 0, (0,), 0
     else:
-        own, everyone = mpi_comm.Get_group(), _mpi.start().COMM_WORLD.Get_group()
+        own, everyone = mpi_comm.Get_group(), mpi_library.start().COMM_WORLD.Get_group()
         rank, handle = mpi_comm.rank, mpi_comm.handle
         members = tuple(own.Translate_ranks(None, everyone))
         own.Free()
         everyone.Free()
     with lock:
         group = Group(next(_slots), rank, len(members), name, members, mpi_comm is not None, owned)
-        _native.check(
-            _native.library().rw_add_comm(
-                group.slot, rank, group.size, group.has_mpi, owned, handle
-            )
+        native.check(
+            native.library().rw_add_comm(group.slot, rank, group.size, group.has_mpi, owned, handle)
         )
         groups[group.slot] = group
     return group
@@ -69,7 +67,7 @@ def _release(group: Group) -> None:
             listener(group)
     group.freed = True
     tokens.forget(group.slot)
-    _native.check(_native.library().rw_remove_comm(group.slot))
+    native.check(native.library().rw_remove_comm(group.slot))
 
 
 def release_all() -> None:
@@ -83,9 +81,9 @@ def _synchronise(group: Group, description: str) -> None:
     """Waits for this thread's calls, and then for all ranks to make the same call."""
     flush_own()
     tokens.take_turns([group.slot])
-    kind, what = _native.Kind.BARRIER, _sites.signature(description)
+    kind, what = native.Kind.BARRIER, sites.signature(description)
     try:
-        _native.execute(_native.Fields(kind, group.slot, _sites.here(), what, _native.CHECKED))
+        native.execute(native.Fields(kind, group.slot, sites.here(), what, native.CHECKED))
     except RuntimeError as error:
         tokens.note_seen(str(error))
         raise
@@ -106,20 +104,19 @@ class Comm:
 
     def __init__(self, mpi_comm: "MPI.Comm | Comm") -> None:
         _refuse_tracing("rw.Comm()")
-        world()
         if isinstance(mpi_comm, Comm):
             parent = resolve(mpi_comm)
             mpi_comm = mpi_comm.mpi if parent.has_mpi else None  # type: ignore[assignment]
         else:
             _check_raw(mpi_comm, "mpi_comm")
-        self._start(mpi_comm, f"the communicator made at {_sites.place(_sites.here())}")
+        self._start(mpi_comm, f"the communicator made at {sites.place(sites.here())}")
 
     def _start(self, mpi_comm: Any, name: str) -> None:
         self._mpi: Any = None
         self._group = _register(mpi_comm, name, owned=True)
         _synchronise(self._group, "Comm()")  # A first collective call sets the state up.
         if mpi_comm is not None:
-            self._mpi = _mpi.wrap(_native.comm_state(self._group.slot).messages)
+            self._mpi = mpi_library.wrap(native.comm_state(self._group.slot).messages)
             self._mpi.Set_attr(_keyval(), self._group)
 
     @classmethod
@@ -150,12 +147,12 @@ class Comm:
         A rank whose color is `None` or `MPI.UNDEFINED` joins none, and gets `None`.
         """
         _refuse_tracing("Comm.split()")
-        group, mpi = resolve(self), _mpi.loaded()
+        group, mpi = resolve(self), mpi_library.loaded()
         left_out = color is None or (mpi is not None and color == mpi.UNDEFINED)
         chosen = 0 if left_out else _int32("color", color, 0)
         key = _int32("key", key, -(2**31))
         _synchronise(group, "split()")
-        name = f"the communicator split off at {_sites.place(_sites.here())}"
+        name = f"the communicator split off at {sites.place(sites.here())}"
         if not group.has_mpi:
             return None if left_out else Comm._make(None, name)
         part = self._mpi.Split(mpi.UNDEFINED if left_out else chosen, key)
@@ -197,10 +194,7 @@ def start_world(mpi_comm: Any) -> None:
 
 def world() -> Comm:
     """The default communicator: all ranks, with traffic kept apart from mpi4py's."""
-    if _world is None:
-        # A submodule was imported on its own, which starts nothing.
-        importlib.import_module("rankwise._api")
-    assert _world is not None
+    assert _world is not None, "every public module calls _runtime.start()"
     return _world
 
 
@@ -227,7 +221,7 @@ def flush_own() -> None:
 def resolve(comm: CommLike) -> Group:
     """The group behind a `comm=` argument."""
     if comm is None:
-        comm = _world or world()
+        comm = world()
     if isinstance(comm, Comm):
         comm = comm._group
     if not isinstance(comm, Group):
@@ -241,8 +235,7 @@ def resolve(comm: CommLike) -> Group:
 
 
 def _join_mpi() -> Any:
-    world()
-    mpi = _mpi.start()
+    mpi = mpi_library.start()
     if text := unnoticed_ranks():
         raise RuntimeError(text)
     return mpi
@@ -250,16 +243,16 @@ def _join_mpi() -> Any:
 
 def unnoticed_ranks() -> str:
     """The report on an unknown launcher, if MPI has since shown that there is one."""
-    if not _mpi.running() or _mpi.loaded().COMM_WORLD.size == world().size:
+    if not mpi_library.running() or mpi_library.loaded().COMM_WORLD.size == world().size:
         return ""
     return (
-        f"rankwise: MPI has {_mpi.loaded().COMM_WORLD.size} ranks, but rankwise found no launcher "
-        "and ran on one. Put `from mpi4py import MPI` before `import rankwise`."
+        f"rankwise: MPI has {mpi_library.loaded().COMM_WORLD.size} ranks, but rankwise found no "
+        "launcher and ran on one. Put `from mpi4py import MPI` before `import rankwise`."
     )
 
 
 def _check_raw(comm: Any, argument: str) -> None:
-    mpi = _mpi.loaded()
+    mpi = mpi_library.loaded()
     if mpi is None or not isinstance(comm, mpi.Comm):
         raise TypeError(
             f"rankwise: {argument}={comm!r} is no communicator. Pass a rw.Comm or an mpi4py "
@@ -287,7 +280,7 @@ def _keyval() -> int:
             flush_own()
             _release(group)
 
-    return int(_mpi.start().Comm.Create_keyval(delete_fn=on_free))
+    return int(mpi_library.start().Comm.Create_keyval(delete_fn=on_free))
 
 
 def _resolve_raw(comm: Any) -> Group:
@@ -295,9 +288,7 @@ def _resolve_raw(comm: Any) -> Group:
     with lock:
         group = comm.Get_attr(_keyval())
         if group is None:
-            name = (
-                comm.Get_name() or f"the communicator first used at {_sites.place(_sites.here())}"
-            )
+            name = comm.Get_name() or f"the communicator first used at {sites.place(sites.here())}"
             group = _register(comm, name, owned=False)
             comm.Set_attr(_keyval(), group)
     return group

@@ -7,9 +7,11 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from rankwise import _comm, _gpus, _hooks, _launchers, _mpi, _native, _notes, _settings
-from rankwise._jax import executor, tokens
-from rankwise._monitor import layout, mismatches, observer
+from rankwise import _comm
+from rankwise._core import gpus, mpi_library, native
+from rankwise._dispatch import executor, tokens
+from rankwise._env import job_files, launchers, settings
+from rankwise._monitor import hooks, layout, mismatches, observer
 from rankwise._monitor.agent import Agent, say
 from rankwise._monitor.coordinator import leftovers
 
@@ -17,18 +19,19 @@ _agent: Agent | None = None
 _process = os.getpid()
 
 
+@functools.cache
 def start() -> None:
-    """Collective in a job."""
+    """Collective in a job. Each public module calls it, since any may be the first imported."""
     global _agent
     for name in ("RANKWISE_SHM", "RANKWISE_CHECK", "RANKWISE_CUDA_MPI"):
-        _settings.flag(name, None)
-    timeout = _settings.seconds("RANKWISE_TIMEOUT", None)
-    _hooks.install()
-    _hooks.set_logging(_settings.flag("RANKWISE_LOG", False))
-    if _launchers.in_job():
-        mpi = _mpi.start()
-        _gpus.start(mpi)
-        _notes.started()
+        settings.flag(name, None)
+    timeout = settings.seconds("RANKWISE_TIMEOUT", None)
+    hooks.install()
+    hooks.set_logging(settings.flag("RANKWISE_LOG", False))
+    if launchers.in_job():
+        mpi = mpi_library.start()
+        gpus.start(mpi)
+        job_files.started()
         executor.dispatch_inline_on_one_core()
         _comm.start_world(mpi.COMM_WORLD)
         _agent = Agent(mpi.COMM_WORLD.Dup(), timeout)
@@ -86,7 +89,7 @@ def _finish() -> None:
     elif text := leftovers({0: observer.ending()}) or _comm.unnoticed_ranks():
         say(text)
         failed = True
-    _native.library().rw_abandon_requests()
-    _notes.finished()
+    native.library().rw_abandon_requests()
+    job_files.finished()
     if failed:
-        _native.library().rw_fail_at_exit()
+        native.library().rw_fail_at_exit()

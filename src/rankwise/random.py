@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from rankwise import _comm
-from rankwise._collectives import bcast
+from rankwise import _comm, _runtime
 from rankwise._comm import CommLike
 from rankwise._jax import tracing
+from rankwise._ops.collectives import bcast
 
 __all__ = ["key", "split"]
+
+_runtime.start()
 
 
 def key(seed: Any = None, *, root: int = 0, comm: CommLike = None) -> jax.Array:

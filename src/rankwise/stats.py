@@ -10,13 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from rankwise import _trees
-from rankwise._collectives import allreduce
+from rankwise import _runtime
 from rankwise._comm import CommLike
-from rankwise._lowering import wire_dtype
-from rankwise._native import Kind
+from rankwise._core.native import Kind
+from rankwise._ops import trees
+from rankwise._ops.collectives import allreduce
+from rankwise._primitives.lowering import wire_dtype
 
 __all__ = ["mean", "std", "sum", "var"]
+
+_runtime.start()
 
 _Axis: TypeAlias = int | Sequence[int] | None
 
@@ -37,11 +40,11 @@ class _Samples(NamedTuple):
 
 
 def _samples(x: Any, axis: _Axis, like: Any) -> tuple[list[_Samples], Any]:
-    leaves, tree = _trees.flatten(x)
+    leaves, tree = trees.flatten(x)
     found = []
     for leaf in leaves:
         asked = range(leaf.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-        axes = tuple(_trees.axis_in("axis", at, leaf.ndim, leaf) for at in asked)
+        axes = tuple(trees.axis_in("axis", at, leaf.ndim, leaf) for at in asked)
         if axis is not None and 0 not in axes:
             raise ValueError(
                 f"rankwise: axis={axis} leaves out axis 0, along which the ranks' samples are "

@@ -13,8 +13,8 @@ from importlib import metadata
 from typing import Any
 
 import rankwise as rw
-from rankwise import _launchers
 from rankwise._cli import CommandError, main
+from rankwise._env import launchers
 
 CALLS = ("allreduce", "bcast", "shift")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -80,7 +80,8 @@ def _setting() -> dict[str, Any]:
     import jax
     from mpi4py import MPI
 
-    from rankwise import _comm, _native
+    from rankwise import _comm
+    from rankwise._core import native
 
     vendor, release = MPI.get_vendor()
     return {
@@ -90,7 +91,7 @@ def _setting() -> dict[str, Any]:
         "platform": jax.default_backend(),
         "ranks": rw.size(),
         "hosts": len(set(MPI.COMM_WORLD.allgather(MPI.Get_processor_name()))),
-        "shared_memory": bool(_native.comm_state(_comm.resolve(None).slot).shared_memory),
+        "shared_memory": bool(native.comm_state(_comm.resolve(None).slot).shared_memory),
     }
 
 
@@ -120,7 +121,7 @@ def _measure(args: argparse.Namespace) -> None:
 def execute(args: argparse.Namespace) -> int:
     if not 0 < args.seconds < math.inf:
         raise CommandError(f"--seconds {args.seconds} is no time to measure for. Try 0.2.")
-    launched = args.started or _launchers.in_job()
+    launched = args.started or launchers.in_job()
     ranks = rw.size() if launched else 2 if args.ranks is None else args.ranks
     if args.ranks not in (None, ranks):
         raise CommandError(f"-n {args.ranks} is not the launcher's {ranks} ranks. Leave -n out.")

@@ -14,36 +14,37 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from rankwise import _settings
 from rankwise._cli import CommandError, mpi, mpiexec
+from rankwise._env import settings
 
 # A label and its value. These two labels are gathered at the end; a problem fails the command.
 Line = tuple[str, str]
 PROBLEM, WARNING = "problem", "warning"
 
-_interface = partial(_settings.choice, choices=("token", "notoken"))
-_flag = partial(_settings.flag, default=None)
+_interface = partial(settings.choice, choices=("token", "notoken"))
+_flag = partial(settings.flag, default=None)
 _SETTINGS: dict[str, Callable[[str], object]] = {
     "RANKWISE_CHECK": _flag,
     "RANKWISE_CUDA_MPI": _flag,
     "RANKWISE_LOG": _flag,
     "RANKWISE_MPI4JAX": _interface,
     "RANKWISE_SHM": _flag,
-    "RANKWISE_TIMEOUT": partial(_settings.seconds, default=None),
+    "RANKWISE_TIMEOUT": partial(settings.seconds, default=None),
 }
 
 # Runs in a process of its own, so that a JAX or a core that cannot be loaded is only a finding.
 _TRIAL = """
 import jax, rankwise
-from rankwise import _gpus
-print("gpus", len(_gpus.usable()))
+from rankwise._core import gpus
+print("gpus", len(gpus.usable()))
 print("devices", ", ".join(f"{d.platform}:{d.id} ({d.device_kind})" for d in jax.local_devices()))
 jax.jit(rankwise.allreduce)(1.0).block_until_ready()
 """
 # This one starts MPI, which a cluster may allow only inside a job.
 _CUDA_TRIAL = """
-from rankwise import _gpus, _mpi
-print("direct", _gpus.takes_device_pointers(_mpi.start()))
+from rankwise._core import gpus
+from rankwise._core import mpi_library
+print("direct", gpus.takes_device_pointers(mpi_library.start()))
 """
 _TRIAL_SECONDS = 120
 

@@ -179,7 +179,7 @@ def watch(child: int, attendance: Attendance) -> NoReturn:
 def main() -> None:
     folder, features, *words = sys.argv[1:]
     program = ["" if word == "%" else unquote(word, errors="surrogateescape") for word in words]
-    place = load("_launchers.py", "launch")()
+    place = load("_env/launchers.py", "launch")()
     if "share-cores" in features and place and place.local_size and place.local_rank is not None:
         load("_cli/cores.py", "take_share")(place.local_rank, place.local_size)
     attendance = Attendance(folder, place.rank if place else 0)

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
-from rankwise import _notes
 from rankwise._cli import CommandError, hosts, mpi, mpiexec, processes
-from rankwise._launchers import launch
+from rankwise._env import job_files
+from rankwise._env.launchers import launch
 
 
 def _count(text: str) -> int:
@@ -99,7 +99,7 @@ def execute(args: argparse.Namespace) -> int:
         rank = [sys.executable, str(Path(__file__).with_name("rank.py")), folder, features]
         # Launchers read a lone `:` as the start of another program, and some drop an empty word.
         rank += [quote(word, errors="surrogateescape") or "%" for word in program]
-        variables[_notes.FOLDER] = folder
+        variables[job_files.FOLDER] = folder
         status = processes.supervise([*words, *rank], {**os.environ, **variables}, Path(folder))
-        _notes.remove_segments(Path(folder))
+        job_files.remove_segments(Path(folder))
         return status

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rankwise._collectives import agree
 from rankwise._comm import resolve
+from rankwise._dispatch.jit import jit
 from rankwise._gmap.arguments import Arguments, Axes, Signature, axes_by_leaf, check_axes, position
 from rankwise._gmap.planner import Planner
 from rankwise._gmap.program import Axis, Flags, Program, on_bits, refuse_references
@@ -19,7 +19,7 @@ from rankwise._gmap.ranks import RowsOnRanks
 from rankwise._gmap.rows import Rows
 from rankwise._gmap.schedule import Layout, Schedule, enclosing, has_loop, lay_out
 from rankwise._jax import jaxprs, tracing
-from rankwise._jit import jit
+from rankwise._ops.collectives import agree
 
 
 def gmap(

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rankwise._collectives import allgather, allreduce, alltoall, reduce_scatter, shared
 from rankwise._comm import Group, groups
 from rankwise._gmap.gate import gate
 from rankwise._gmap.rows import Rows, pad, partial_sum, pick, section
 from rankwise._jax.effects import Uses
-from rankwise._point_to_point import shift
+from rankwise._ops.collectives import allgather, allreduce, alltoall, reduce_scatter, shared
+from rankwise._ops.point_to_point import shift
 
 
 def overlap(first: Group, second: Group) -> bool:

@@ -17,7 +17,7 @@ def _check() -> None:
     if version < OLDEST:
         raise ImportError(refusal)
     try:
-        from rankwise._jax import jaxprs, scan, tokens, tracing  # noqa: F401
+        from rankwise._jax import jaxprs, scan, tracing  # noqa: F401
     except (ImportError, AttributeError, KeyError) as error:
         raise ImportError(f"{refusal} This JAX lacks what rankwise needs: {error!r}") from error
     if version[:2] > NEWEST:

@@ -11,7 +11,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from rankwise import _mpi
+from rankwise._core import mpi_library
 from rankwise._monitor.coordinator import Coordinator, timeout_report
 from rankwise._monitor.deadlocks import Graph
 from rankwise._monitor.observer import Observer, current_calls
@@ -102,7 +102,7 @@ class Agent:
             self._report()
         while not self._posted.empty():
             self._send(0, *self._posted.get())
-        status = _mpi.start().Status()
+        status = mpi_library.start().Status()
         while (message := self._comm.improbe(status=status)) is not None:
             kind, *arguments = message.recv()
             self._handle(status.source, kind, arguments)

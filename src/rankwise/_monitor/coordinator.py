@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from rankwise._core.native import Phase
 from rankwise._monitor import layout, mismatches
 from rankwise._monitor.deadlocks import Graph
 from rankwise._monitor.records import Ending, Line, Log, Status, Wait
-from rankwise._native import Phase
 
 _WARN_AFTER = float(os.environ.get("_RANKWISE_WARN_AFTER", 60))  # The tests lower it.
 

@@ -4,9 +4,9 @@ import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 
+from rankwise._core.native import ANY_SOURCE, ANY_TAG, Phase
 from rankwise._monitor import layout
 from rankwise._monitor.records import Route, Status, Wait
-from rankwise._native import ANY_SOURCE, ANY_TAG, Phase
 
 _REMEMBERED = 256  # The length of the core's history.
 

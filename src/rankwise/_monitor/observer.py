@@ -5,34 +5,35 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rankwise import _comm, _mpi, _native, _sites
+from rankwise import _comm
 from rankwise._comm import Group
+from rankwise._core import mpi_library, native, sites
+from rankwise._core.native import Phase
 from rankwise._monitor import threads
 from rankwise._monitor.records import Ending, Entry, Line, Log, Route, Status, Wait
-from rankwise._native import Phase
 
 
 def line_of(record: Any) -> Line:
-    return Line(_sites.description(record.what), _sites.place(record.site))
+    return Line(sites.description(record.what), sites.place(record.site))
 
 
 def log_of(group: Group, *, ended: bool = False) -> Log:
     pending = [
-        a for a in _native.activities() if a.slot == group.slot and a.phase == Phase.COLLECTIVE
+        a for a in native.activities() if a.slot == group.slot and a.phase == Phase.COLLECTIVE
     ]
     entries = {a.number: Entry(a.digest, a.what, line_of(a), pending=True) for a in pending}
-    for entry in _native.history(group.slot, whole=True):
+    for entry in native.history(group.slot, whole=True):
         entries[entry.number] = Entry(entry.digest, entry.what, line_of(entry))
     return Log(group.name, entries, ended)
 
 
 def current_calls() -> list[Line]:
-    return [line_of(activity) for activity in _native.activities()]
+    return [line_of(activity) for activity in native.activities()]
 
 
 def ending() -> Ending:
-    tally = _native.tally()
-    unwaited = [line_of(request) for request in _native.open_requests(unmatched=False)]
+    tally = native.tally()
+    unwaited = [line_of(request) for request in native.open_requests(unmatched=False)]
     return Ending(unwaited, tally.sent, tally.received, line_of(tally))
 
 
@@ -47,7 +48,7 @@ def _routes(record: Any, group: Group) -> Iterator[Route]:
         (True, record.dest, record.tag),
         (False, record.source, record.recvtag),
     ):
-        if peer != _native.NO_PEER:
+        if peer != native.NO_PEER:
             apart = bool(record.derivative) and group.owned
             yield Route(
                 _name(group), apart, outgoing, group.members[peer] if peer >= 0 else peer, tag
@@ -56,14 +57,14 @@ def _routes(record: Any, group: Group) -> Iterator[Route]:
 
 def _name(group: Group) -> int:
     """Before its first collective, a user's communicator is known only by its members."""
-    return _native.comm_state(group.slot).name or hash(group.members)
+    return native.comm_state(group.slot).name or hash(group.members)
 
 
-def _strays(group: Group, name: int, state: _native.CommState) -> Iterator[Route]:
-    mpi = _mpi.start()
+def _strays(group: Group, name: int, state: native.CommState) -> Iterator[Route]:
+    mpi = mpi_library.start()
     status = mpi.Status()
     for derivative, handle in enumerate([state.messages, state.aside][: 1 + group.owned]):
-        if handle and _mpi.wrap(handle).Iprobe(status=status):
+        if handle and mpi_library.wrap(handle).Iprobe(status=status):
             yield Route(name, bool(derivative), False, group.members[status.source], status.tag)
 
 
@@ -79,7 +80,7 @@ class Observer:
 
     def status(self, *, ended: bool) -> Status:
         """What has changed since the last one, and what waits now."""
-        now, activities = time.monotonic(), _native.activities()
+        now, activities = time.monotonic(), native.activities()
         earlier = self._first_seen
         self._first_seen = {
             (a.thread, a.episode): earlier.get((a.thread, a.episode), now) for a in activities
@@ -89,7 +90,7 @@ class Observer:
             checkpoints, self._checkpoints = self._checkpoints, []
             closed, self._closed = self._closed, []
             waiting = [
-                (a, group, _name(group), _native.comm_state(a.slot))
+                (a, group, _name(group), native.comm_state(a.slot))
                 for a in activities
                 if (a.thread, a.episode) in earlier
                 and (group := _comm.groups.get(a.slot))
@@ -138,7 +139,7 @@ class Observer:
             return [_name(_comm.groups[slot]) for slot in list(self._reported)[-8:]]
 
     def _offers(self) -> tuple[Route, ...]:
-        requests = [r for r in _native.open_requests(unmatched=True) if r.slot in _comm.groups]
+        requests = [r for r in native.open_requests(unmatched=True) if r.slot in _comm.groups]
         return tuple({route for r in requests for route in _routes(r, _comm.groups[r.slot])})
 
     def _take_all_checkpoints(self) -> None:
@@ -146,9 +147,9 @@ class Observer:
             self._take_checkpoints(group)
 
     def _take_checkpoints(self, group: Group) -> None:
-        state, reported = _native.comm_state(group.slot), self._reported.get(group.slot, 0)
+        state, reported = native.comm_state(group.slot), self._reported.get(group.slot, 0)
         if state.calls > reported and state.name and group.size > 1:
-            fresh = [e[:2] for e in _native.history(group.slot, whole=False) if e.number > reported]
+            fresh = [e[:2] for e in native.history(group.slot, whole=False) if e.number > reported]
             self._checkpoints.append((state.name, fresh))
             self._reported.pop(group.slot, None)
             self._reported[group.slot] = max([reported, *(number for number, _ in fresh)])

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import rankwise as rw
-from rankwise import _settings
+from rankwise._env import settings
 from rankwise._mpi4jax import interfaces
 from rankwise._mpi4jax.operations import OPERATIONS
 
@@ -37,7 +37,7 @@ def _fill(module: ModuleType, members: dict[str, Any]) -> None:
 
 def install(mpi4jax: ModuleType) -> None:
     """Gives the module its functions, and the submodules that programs import."""
-    selected = _settings.choice("RANKWISE_MPI4JAX", tuple(_VERSIONS))
+    selected = settings.choice("RANKWISE_MPI4JAX", tuple(_VERSIONS))
     notoken = {f.__name__: interfaces.without_token(f) for f in OPERATIONS}
     token = {f.__name__: interfaces.with_token(f) for f in OPERATIONS}
     support = {"has_cuda_support": has_cuda_support, "has_sycl_support": has_sycl_support}

@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 
 import rankwise as rw
-from rankwise import _mpi, _trees
 from rankwise._comm import CommLike, resolve
-from rankwise._point_to_point import transfer
+from rankwise._core import mpi_library
+from rankwise._ops import trees
+from rankwise._ops.point_to_point import transfer
 
 
 def allgather(x: Any, *, comm: CommLike = None) -> Any:
@@ -54,8 +55,8 @@ def scan(x: Any, op: Any, *, comm: CommLike = None) -> Any:
 
 def scatter(x: Any, root: int, *, comm: CommLike = None) -> Any:
     """This rank's row of the root's `x`. Elsewhere, `x` has the shape of one row."""
-    if resolve(comm).rank != _trees.static_int("root", root):
-        rows, tree = _trees.flatten(x)
+    if resolve(comm).rank != trees.static_int("root", root):
+        rows, tree = trees.flatten(x)
         x = tree.unflatten(jnp.expand_dims(row, 0) for row in rows)
     return rw.scatter(x, root, comm=comm)
 
@@ -98,7 +99,7 @@ def sendrecv(
 
 
 def _checked(status: Any) -> Any:
-    mpi = _mpi.loaded()
+    mpi = mpi_library.loaded()
     if mpi is None or not isinstance(status, mpi.Status):
         raise TypeError(f"rankwise: status={status!r} cannot be filled. Pass an MPI.Status().")
     return status

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rankwise._jax import tokens, tracing
+from rankwise._dispatch import tokens
+from rankwise._jax import tracing
 from rankwise._jax.effects import ORDER, Uses
-from rankwise._native import Kind
 from rankwise._primitives.anchors import anchors, nonzero
 from rankwise._primitives.call import Call, Origin
 
@@ -57,7 +57,7 @@ class Operation:
         return self.primitive.bind(*operands, call=call, origin=origin)
 
     def _abstract_eval(self, *operands: Any, call: Call, origin: Origin) -> Any:
-        uses = Uses(origin.slot if call.kind < Kind.TRANSFER else None, call.replicated)
+        uses = Uses(origin.slot if call.kind.is_collective else None, call.replicated)
         return self.results(call, *operands[: self.arity(call)]), {ORDER, uses}
 
     def _lower(self, *operands: Any, call: Call, origin: Origin | jax.Array) -> list[Any]:
@@ -70,14 +70,16 @@ class Operation:
         if tracing.jit_is_disabled():
             with jax.disable_jit(False):
                 return self._run_now(*operands, call=call, origin=origin)
-        slots = (origin.slot,) if call.kind < Kind.TRANSFER else ()
+        slots = (origin.slot,) if call.kind.is_collective else ()
         arguments = _as_array(origin), *operands[: self.arity(call)]
         return tokens.run(_program(self, call, threading.get_ident()), slots, arguments, {})
 
     def _jvp(self, primals: Any, tangents: Any, *, call: Call, origin: Origin) -> Any:
         own = self.arity(call)
         links = Links(primals[own:], tangents[own:])
-        return self.jvp(call._replace(blind=False), origin, primals[:own], tangents[:own], links)
+        return self.jvp(
+            call._replace(zero_cotangent=False), origin, primals[:own], tangents[:own], links
+        )
 
     def _transpose(self, cts: Any, *operands: Any, call: Call, origin: Origin) -> list[Any]:
         own = self.arity(call)
@@ -90,7 +92,7 @@ class Operation:
         ]
 
     def _batch(self, size: int, operands: Any, axes: Any, *, call: Call, origin: Origin) -> Any:
-        if all(axis is None for axis in axes) and not call.blind:
+        if all(axis is None for axis in axes) and not call.zero_cotangent:
             results = self(call, origin, *operands)
             return results, [None] * len(results)
         own = self.arity(call)

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from rankwise import _native
-from rankwise._native import Kind
+from rankwise._core import native
+from rankwise._core.native import Kind
 
 # A dtype and a shape. `None` stands for a length that may differ between ranks.
 Type = tuple[Any, tuple[Any, ...]]
@@ -34,20 +34,22 @@ class Call(NamedTuple):
     wildcard: bool = False  # Whether the source or its tag may be one.
     role: str = ""  # "tangent" or "backward" in a derivative.
     batch: tuple[int, ...] = ()  # The sizes of the enclosing vmaps.
-    blind: bool = False  # See `transposed`.
+    zero_cotangent: bool = False  # See `transposed`.
 
     def tangent(self, **changes: Any) -> "Call":
-        flags = self.flags & ~_native.HAS_TANGENT | _native.DERIVATIVE
-        return self._replace(role="tangent", flags=flags, blind=False, wildcard=False, **changes)
+        flags = self.flags & ~native.HAS_TANGENT | native.DERIVATIVE
+        return self._replace(
+            role="tangent", flags=flags, zero_cotangent=False, wildcard=False, **changes
+        )
 
-    def transposed(self, *, blind: bool, **changes: Any) -> "Call":
-        """`blind` says that no cotangent enters the call on this rank.
+    def transposed(self, *, zero_cotangent: bool, **changes: Any) -> "Call":
+        """`zero_cotangent` says that no cotangent enters the call on this rank.
 
         Its operands then cannot show that the backward pass is under vmap, as it is in `jacrev`,
         so it is taken to be batched under any vmap.
         """
-        flags = (self.flags & ~_native.HAS_TANGENT | _native.DERIVATIVE) ^ _native.REVERSE
-        return self._replace(role="backward", flags=flags, blind=blind, **changes)
+        flags = (self.flags & ~native.HAS_TANGENT | native.DERIVATIVE) ^ native.REVERSE
+        return self._replace(role="backward", flags=flags, zero_cotangent=zero_cotangent, **changes)
 
     def describe(self) -> str:
         text = self.name
@@ -65,7 +67,7 @@ class Call(NamedTuple):
             types,
             self.op,
             self.root,
-            self.flags & ~_native.HAS_TANGENT,
+            self.flags & ~native.HAS_TANGENT,
             self.counts,
         )
 

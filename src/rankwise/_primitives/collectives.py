@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rankwise import _mpi, _native
+from rankwise._core import mpi_library, native
+from rankwise._core.native import Kind
 from rankwise._jax import tracing
-from rankwise._lowering import call_core, wire_dtype
-from rankwise._native import Kind
 from rankwise._primitives.anchors import anchors
 from rankwise._primitives.base import Links, Operation, aval_of, batch_axis_at, is_zero
 from rankwise._primitives.call import Call, Origin
+from rankwise._primitives.lowering import call_core, wire_dtype
 
 _OF_KIND: dict[Kind, "Collective"] = {}
 
@@ -53,7 +53,7 @@ class Collective(Operation):
         wire = wire_dtype(x.dtype, call.kind)
         # The window publishes a piece before it overwrites it, which MPI's exchanges cannot do.
         exchanges = call.kind in (Kind.ALLTOALL, Kind.PERMUTE)
-        in_place = _mpi.expects_shared_memory() if exchanges else self.rows is None
+        in_place = mpi_library.expects_shared_memory() if exchanges else self.rows is None
         only_sends = call.kind == Kind.REDUCE and call.rank != call.root
         (y,) = call_core(
             call,
@@ -66,8 +66,8 @@ class Collective(Operation):
         )
         if only_sends:
             return [jnp.zeros(x.shape, x.dtype)]
-        first = call.size - 1 if call.flags & _native.REVERSE else 0
-        if call.flags & _native.EXCLUSIVE and call.rank == first:
+        first = call.size - 1 if call.flags & native.REVERSE else 0
+        if call.flags & native.EXCLUSIVE and call.rank == first:
             return [jnp.full(x.shape, _identity(call.op, x.dtype), x.dtype)]
         return [y.astype(x.dtype)]
 
@@ -85,7 +85,7 @@ class Collective(Operation):
                 f"rankwise: {call.name} is not linear, so it has no transpose. Use jax.vjp."
             )
         # A rank whose cotangent is zero still takes part.
-        ct, back = tracing.instantiate(cts[0]), call.transposed(blind=is_zero(cts[0]))
+        ct, back = tracing.instantiate(cts[0]), call.transposed(zero_cotangent=is_zero(cts[0]))
         return [collective(self.reversed(back), origin, ct, *known)]
 
     def reversed(self, call: Call) -> Call:
@@ -169,8 +169,8 @@ def nonlinear_tangent(call: Call, origin: Origin, x: Any, x_dot: Any, y: Any = N
         return _prefix_tangent(call, origin, x, x_dot).astype(dtype)
     whole = call._replace(kind=Kind.ALLREDUCE, counts=(), replicated=False)
     if call.op == "prod":
-        before = whole._replace(kind=Kind.PREFIX, flags=whole.flags | _native.EXCLUSIVE)
-        after = before._replace(flags=before.flags ^ _native.REVERSE)
+        before = whole._replace(kind=Kind.PREFIX, flags=whole.flags | native.EXCLUSIVE)
+        after = before._replace(flags=before.flags ^ native.REVERSE)
         weighted = collective(before, origin, x) * collective(after, origin, x) * x_dot
     else:
         fixed = lax.stop_gradient(x)
@@ -183,16 +183,16 @@ def nonlinear_tangent(call: Call, origin: Origin, x: Any, x_dot: Any, y: Any = N
 
 def _prefix_tangent(call: Call, origin: Origin, x: Any, x_dot: Any) -> Any:
     """Each rank has its own weights, so this scans (value, tangent, ties) in log2(size) shifts."""
-    direction = -1 if call.flags & _native.REVERSE else 1
+    direction = -1 if call.flags & native.REVERSE else 1
     links = anchors(x)
 
     def peer(step: int) -> int:
         rank = call.rank + step * direction
-        return rank if 0 <= rank < call.size else _native.NO_PEER
+        return rank if 0 <= rank < call.size else native.NO_PEER
 
     def from_behind(step: int, value: Any) -> Any:
         route = call._replace(
-            kind=Kind.PERMUTE, op="sum", flags=_native.DERIVATIVE, local=(peer(step), peer(-step))
+            kind=Kind.PERMUTE, op="sum", flags=native.DERIVATIVE, local=(peer(step), peer(-step))
         )
         return collective(route, origin, value, *links)
 
@@ -200,16 +200,16 @@ def _prefix_tangent(call: Call, origin: Origin, x: Any, x_dot: Any) -> Any:
     while step < call.size:
         other, other_dot = from_behind(step, x), from_behind(step, x_dot)
         other_ties = ties if call.op == "prod" else from_behind(step, ties)
-        if peer(-step) != _native.NO_PEER and call.op == "prod":
+        if peer(-step) != native.NO_PEER and call.op == "prod":
             x, x_dot = x * other, x_dot * other + x * other_dot
-        elif peer(-step) != _native.NO_PEER:
+        elif peer(-step) != native.NO_PEER:
             best = jnp.maximum(x, other) if call.op == "max" else jnp.minimum(x, other)
             ours, theirs = ((value == best) | jnp.isnan(value) for value in (x, other))
             x_dot = jnp.where(ours, x_dot, 0) + jnp.where(theirs, other_dot, 0)
             x, ties = best, jnp.where(ours, ties, 0) + jnp.where(theirs, other_ties, 0)
         step *= 2
     y_dot = x_dot / ties
-    return from_behind(1, y_dot) if call.flags & _native.EXCLUSIVE else y_dot
+    return from_behind(1, y_dot) if call.flags & native.EXCLUSIVE else y_dot
 
 
 class _AllToAllV(Operation):
@@ -254,9 +254,9 @@ class _AllToAllV(Operation):
         # `linear_transpose` no forward call has exchanged them.
         x, counts = operands
         last = counts.ndim - 1
-        swap = call.transposed(blind=False, kind=Kind.ALLTOALL, local=())
+        swap = call.transposed(zero_cotangent=False, kind=Kind.ALLTOALL, local=())
         received = jnp.moveaxis(collective(swap, origin, jnp.moveaxis(counts, last, 0)), 0, last)
-        back = call.transposed(blind=is_zero(cts[0]), local=(aval_of(x).shape[last],))
+        back = call.transposed(zero_cotangent=is_zero(cts[0]), local=(aval_of(x).shape[last],))
         return [self(back, origin, tracing.instantiate(cts[0]), received, *known)[0], None]
 
     def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import batching
 
-from rankwise import _native
+from rankwise._core import native
 from rankwise._jax import tracing
 
 _Shape = tuple[int, ...]
@@ -111,5 +111,5 @@ _define(
     lambda size, widths, shapes: {"shapes": tuple((size, *shape) for shape in shapes)},
 )
 jax.ffi.register_ffi_target(
-    "rankwise_fusion", jax.ffi.pycapsule(_native.library().rw_fusion_handler), "cpu"
+    "rankwise_fusion", jax.ffi.pycapsule(native.library().rw_fusion_handler), "cpu"
 )

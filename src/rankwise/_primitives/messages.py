@@ -10,15 +10,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rankwise import _native
+from rankwise._core import native
 from rankwise._jax import tracing
-from rankwise._lowering import call_core, type_code
 from rankwise._primitives import wire
 from rankwise._primitives.anchors import is_inexact
 from rankwise._primitives.base import Links, Operation, batch_axis_at, is_zero
 from rankwise._primitives.call import Call, Origin, Type
+from rankwise._primitives.lowering import call_core, type_code
 
-NO_PEER = np.int32(_native.NO_PEER)
+NO_PEER = np.int32(native.NO_PEER)
 
 
 def inexact(items: Sequence[Any], types: Sequence[Type]) -> tuple[Any, ...]:
@@ -105,7 +105,7 @@ class _Transfer(Operation):
         # Cotangents retrace the messages: peers and tags swap places.
         sent = inexact(cts[:-1], call.like)
         back = call.transposed(
-            blind=all(map(is_zero, sent)),
+            zero_cotangent=all(map(is_zero, sent)),
             types=inexact(call.like, call.like),
             like=inexact(call.types, call.types),
             object=0,

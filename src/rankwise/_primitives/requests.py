@@ -10,14 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rankwise import _native
+from rankwise._core import native
+from rankwise._core.native import Kind
 from rankwise._jax import tracing
-from rankwise._lowering import call_core
-from rankwise._native import Kind
 from rankwise._primitives import wire
 from rankwise._primitives.base import Links, Operation, is_zero
 from rankwise._primitives.call import Call, Origin
 from rankwise._primitives.collectives import nonlinear_tangent
+from rankwise._primitives.lowering import call_core
 from rankwise._primitives.messages import NO_PEER, avals, batch_envelope, inexact, spread, swapped
 
 
@@ -25,7 +25,7 @@ def _linear(call: Call) -> Call:
     return call.tangent(types=inexact(call.types, call.types))
 
 
-def _backward(call: Call, *, blind: bool = False) -> Call:
+def _backward(call: Call, *, zero_cotangent: bool = False) -> Call:
     """A request of the kind `HOLD` only keeps its operand."""
     if call.kind in (Kind.ISEND, Kind.IRECV):
         kind = Kind.IRECV if call.kind == Kind.ISEND else Kind.ISEND
@@ -35,7 +35,9 @@ def _backward(call: Call, *, blind: bool = False) -> Call:
         kind = Kind.IALLREDUCE if call.kind == Kind.HOLD else Kind.HOLD
     else:
         kind = call.kind
-    return call.transposed(blind=blind, kind=kind, types=inexact(call.types, call.types))
+    return call.transposed(
+        zero_cotangent=zero_cotangent, kind=kind, types=inexact(call.types, call.types)
+    )
 
 
 def _wire_kind(call: Call) -> Kind:
@@ -72,7 +74,7 @@ class _Start(Operation):
                 "differentiated: its tangent has to start before the sender is known. Name the "
                 "source and the tag, or use rw.recv, whose derivative follows the message."
             )
-        marked = call._replace(flags=call.flags | _native.HAS_TANGENT)
+        marked = call._replace(flags=call.flags | native.HAS_TANGENT)
         (handle,) = self(marked, origin, *primals, *links.primal)
         if not linear.types:
             return [handle], [tracing.zero_tangent(handle)]
@@ -146,7 +148,7 @@ class _Wait(Operation):
 
     def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
         sent = inexact(cts[:-1], self._types(call))
-        back = _backward(call, blind=all(map(is_zero, sent)))
+        back = _backward(call, zero_cotangent=all(map(is_zero, sent)))
         handle = start(back, origin, *swapped(operands), *map(tracing.instantiate, sent), *known)
         return [*[None] * 4, *handle]
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rankwise._lowering import wire_dtype
-from rankwise._native import Kind
+from rankwise._core.native import Kind
 from rankwise._primitives import fusion
 from rankwise._primitives.call import Type
+from rankwise._primitives.lowering import wire_dtype
 
 _BYTE = np.dtype(np.uint8)
 

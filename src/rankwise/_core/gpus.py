@@ -1,0 +1,136 @@
+"""Start-up on NVIDIA GPUs: which one a rank takes, and whether MPI takes its pointers."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rankwise._core import mpi_library, native
+from rankwise._env import settings
+from rankwise._jax import cuda
+
+_PIECE = 4 << 20
+_LISTING_SECONDS = 120
+_MEMORY_VARIABLES = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+# Libraries that cannot be asked, by a word of their version text, and the switch that each has.
+_SWITCHES = {"CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED", "MVAPICH": "MV2_USE_CUDA"}
+
+
+class Share(NamedTuple):
+    """A rank's part of its node's GPUs."""
+
+    ordinal: int | None  # Among those that it sees; `None` for them all.
+    crowded: bool  # Whether another rank uses one of them too.
+
+
+def start(mpi: Any) -> None:
+    """Collective, and before the first communicator, whose ranks agree on how data travels."""
+    own = usable()
+    chosen = cuda.chosen_devices()
+    if chosen is not None:
+        own = tuple(gpu for index, gpu in enumerate(own) if index in chosen)
+    aware = takes_device_pointers(mpi) if own else bool(forced_cuda_mpi())
+    # The tests lower the piece, to have many with little data.
+    piece = int(os.environ.get("_RANKWISE_GPU_PIECE", _PIECE))
+    native.library().rw_set_device(*map(ctypes.c_int64, (bool(own), aware, piece)))
+
+    node = mpi.COMM_WORLD.Split(mpi_library.node().leader)
+    share = shares(node.allgather((own, chosen is not None)))[node.rank]
+    node.Free()
+    if share == (None, False):
+        return
+    if cuda.has_started():
+        warnings.warn(
+            "rankwise: JAX had started before rankwise was imported, so this rank cannot be given "
+            "its share of the node's GPUs. Import rankwise before the first use of JAX, or give "
+            "each rank a GPU of its own with CUDA_VISIBLE_DEVICES.",
+            stacklevel=2,
+        )
+    cuda.before_start(functools.partial(_amend, share, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+
+def shares(ranks: Sequence[tuple[tuple[str, ...], bool]]) -> list[Share]:
+    """For each rank of a node, from the GPUs that it sees and whether the user has chosen those.
+
+    Ranks that see the same GPUs take one each, in turn. A rank that sees its own keeps them all.
+    """
+    indices = [
+        None if chosen or len(gpus) < 2 or ranks.count((gpus, chosen)) == 1 else
+        ranks[:rank].count((gpus, chosen)) % len(gpus)
+        for rank, (gpus, chosen) in enumerate(ranks)
+    ]  # fmt: skip
+    used = [
+        set(gpus) if index is None else {gpus[index]}
+        for (gpus, _), index in zip(ranks, indices, strict=True)
+    ]
+    return [
+        Share(index, sum(bool(own & other) for other in used) > 1)
+        for index, own in zip(indices, used, strict=True)
+    ]
+
+
+def _amend(share: Share, visible: str | None, options: dict[str, Any]) -> None:
+    """Fills in what the user has left open, who may have chosen since the import."""
+    if share.ordinal is not None and os.environ.get("CUDA_VISIBLE_DEVICES") == visible:
+        # The other GPUs stay visible to the driver, so that MPI can copy straight to them.
+        options.setdefault("visible_devices", [share.ordinal])
+    settled = "memory_fraction" in options or any(map(os.environ.get, _MEMORY_VARIABLES))
+    if share.crowded and not settled:
+        options.setdefault("preallocate", False)
+
+
+def usable() -> tuple[str, ...]:
+    """The GPUs that JAX may use. This starts neither JAX nor CUDA."""
+    return _visible() if cuda.is_wanted() else ()
+
+
+def _visible() -> tuple[str, ...]:
+    """No GPUs are found if the driver is missing or fails, which JAX then reports."""
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("list_gpus.py"))]
+    try:
+        listing = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_LISTING_SECONDS,
+            check=True,
+        )
+    except subprocess.CalledProcessError:
+        return ()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        warnings.warn(
+            f"rankwise: the GPUs cannot be listed ({error}), so this rank is not given one of its "
+            "own. Choose one for each rank with CUDA_VISIBLE_DEVICES.",
+            stacklevel=2,
+        )
+        return ()
+    return tuple(listing.stdout.split())
+
+
+def takes_device_pointers(mpi: Any) -> bool:
+    forced = forced_cuda_mpi()
+    return mpi_is_cuda_aware(mpi) if forced is None else forced
+
+
+def forced_cuda_mpi() -> bool | None:
+    own = settings.flag("RANKWISE_CUDA_MPI", None)
+    return settings.flag("MPI4JAX_USE_CUDA_MPI", None) if own is None else own
+
+
+def mpi_is_cuda_aware(mpi: Any) -> bool:
+    """What the initialised library says of itself."""
+    for library in (ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)):
+        if hasattr(library, "MPIX_Query_cuda_support"):  # Open MPI, and MPICH from 4.0.
+            return bool(library.MPIX_Query_cuda_support())
+    version = mpi.Get_library_version()
+    return any(word in version and os.environ.get(name) == "1" for word, name in _SWITCHES.items())

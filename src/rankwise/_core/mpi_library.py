@@ -1,0 +1,177 @@
+"""Starting MPI through mpi4py, and telling the core about the library."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankwise._core import native
+from rankwise._env import launchers, settings
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_lock = threading.Lock()
+_spare_statuses: list[Any] = []
+_objects: dict[int, tuple[int, Any]] = {}
+
+
+class Node(NamedTuple):
+    """The ranks of the world that share this process's node."""
+
+    leader: int
+    rank: int
+    size: int
+    crowded: bool
+
+
+def loaded() -> Any:
+    """mpi4py's `MPI` module if the program has imported it, else `None`."""
+    return sys.modules.get("mpi4py.MPI")
+
+
+def running() -> bool:
+    mpi = loaded()
+    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+
+
+@functools.cache
+def start() -> Any:
+    """Returns mpi4py's `MPI`, initialised, checked and known to the core. Collective."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "rankwise: this needs an MPI library, and mpi4py cannot load one. Load your cluster's "
+            "MPI module, or install one with `pip install mpich`; `rankwise info` shows what is "
+            f"found.\nmpi4py says: {error}"
+        ) from None
+    if MPI.Is_finalized():
+        raise RuntimeError(
+            "rankwise: MPI has been finalised. Call MPI.Finalize() last, or not at all."
+        )
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        atexit.register(lambda: None if MPI.Is_finalized() else MPI.Finalize())
+        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
+    _check_launcher(MPI)
+    _check_threads(MPI)
+    native.check(native.library().rw_load_mpi(os.fsencode(MPI.__file__), _abi(MPI)))
+    return MPI
+
+
+def _check_launcher(mpi: Any) -> None:
+    launch = launchers.launch()
+    if launch and mpi.COMM_WORLD.size == 1 and ((launch.size or 1) > 1 or launch.rank > 0):
+        raise RuntimeError(
+            f"rankwise: {launch.launcher} started this process as rank {launch.rank} of "
+            f"{launch.size or 'several'}, but {mpi.get_vendor()[0]} believes that it is alone. The "
+            "launcher belongs to another MPI than the library that mpi4py loads. Start the program "
+            "with `rankwise run`, or with that library's own mpiexec; for srun, choose its "
+            "interface with --mpi=pmix or --mpi=pmi2."
+        )
+
+
+def _check_threads(mpi: Any) -> None:
+    level = mpi.Query_thread()
+    if level < mpi.THREAD_MULTIPLE:
+        names = {
+            getattr(mpi, f"THREAD_{name}"): name for name in ("SINGLE", "FUNNELED", "SERIALIZED")
+        }
+        raise RuntimeError(
+            f"rankwise: MPI runs at thread level MPI_THREAD_{names[level]}, but XLA calls it from "
+            "threads of its own, which needs MPI_THREAD_MULTIPLE. Leave mpi4py.rc.thread_level and "
+            "MPI4PY_RC_THREAD_LEVEL unset, call MPI.Init_thread() in place of MPI.Init(), or use a "
+            "library built with thread support."
+        )
+
+
+@functools.cache
+def node() -> Node:
+    """Collective the first time, which is when MPI starts."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    local = world.Split_type(MPI.COMM_TYPE_SHARED)
+    assert isinstance(local, MPI.Intracomm)
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    ranks, allowed = zip(*local.allgather((world.rank, set(cores))), strict=True)
+    found = Node(ranks[0], local.rank, local.size, local.size > len(set().union(*allowed)))
+    local.Free()
+    return found
+
+
+@functools.cache
+def tag_limit() -> int:
+    mpi = start()
+    return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
+
+
+def wrap(handle: int) -> Any:
+    """The mpi4py communicator for a handle from the core."""
+    mpi = start()
+    # mpi4py extends the sign of a handle of 4 bytes.
+    return mpi.Intracomm.fromhandle(
+        (ctypes.c_int32(handle).value if mpi._sizeof(mpi.Comm) == 4 else handle) % 2**64
+    )
+
+
+def expects_shared_memory() -> bool:
+    """Whether collectives will probably have a window. It only guides optimisation."""
+    if not running() or not node.cache_info().currsize:
+        return True
+    return node().size == loaded().COMM_WORLD.size and settings.flag("RANKWISE_SHM", True)
+
+
+def _abi(mpi: Any) -> Any:
+    """The core's `Abi`."""
+    status = mpi.Status()
+    status.source, status.tag = marks = 0x5151, 0x7A7A
+    fields = memoryview(status.tomemory()).cast("B").cast("i").tolist()
+    handles = [mpi.ERRORS_RETURN, mpi.SUM, mpi.MAX, mpi.MIN]
+    handles += [getattr(mpi, name) for name in native.TYPES.values()]
+    return native.integers(
+        [
+            mpi._sizeof(mpi.Comm),
+            mpi._sizeof(mpi.Status),
+            *map(fields.index, marks),
+            int(mpi.IN_PLACE),
+            mpi.ANY_SOURCE,
+            mpi.ANY_TAG,
+            mpi.PROC_NULL,
+            mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
+            mpi.ERR_TRUNCATE,
+            *(item.handle for item in handles),
+            # The tests lower this, to reach the code for huge buffers with small ones.
+            int(os.environ.get("_RANKWISE_MOST_ITEMS", 2**31 - 1)),
+            node().leader,
+            node().crowded,
+            settings.flag("RANKWISE_SHM", True),
+            settings.flag("RANKWISE_CHECK", False),
+        ]
+    )
+
+
+def number_of(item: "MPI.Op | MPI.Status") -> int:
+    """The number by which compiled programs know a user's object, which is kept alive for them."""
+    with _lock:
+        if id(item) not in _objects:
+            _objects[id(item)] = len(_objects) + 1, item
+            native.library().rw_set_object(len(_objects), start()._addressof(item))
+        return _objects[id(item)][0]
+
+
+@contextlib.contextmanager
+def scratch_status() -> "Iterator[MPI.Status]":
+    with _lock:
+        status = _spare_statuses.pop() if _spare_statuses else start().Status()
+    status.Set_elements(start().BYTE, 0)
+    try:
+        yield status
+    finally:
+        _spare_statuses.append(status)

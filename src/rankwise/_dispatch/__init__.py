@@ -1,0 +1,1 @@
+"""Running compiled programs in program order: tokens, threads, errors and `rw.jit`."""

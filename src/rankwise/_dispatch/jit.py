@@ -1,0 +1,126 @@
+"""`rw.jit`: `jax.jit` that stays on JAX's fast dispatch path when it communicates."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from rankwise._dispatch import tokens
+from rankwise._jax import tracing
+
+# These describe every argument or place the whole program, which the token would upset.
+_PLACEMENT = ("in_shardings", "out_shardings", "device", "backend")
+
+
+def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit`, with dispatch as fast as for a function that does not communicate.
+
+    It takes `jax.jit`'s arguments, and its calls stay in order with all others.
+    """
+    if f is None:
+        return functools.partial(jit, **options)
+    if any(options.get(name) is not None for name in _PLACEMENT):
+        return jax.jit(f, **options)
+    return _Function(f, options)
+
+
+def _after_token(positions: Any) -> Any:
+    if positions is None:
+        return None
+    positions = positions if hasattr(positions, "__iter__") else [positions]
+    return tuple(position + 1 if position >= 0 else position for position in positions)
+
+
+class _Function:
+    def __init__(self, f: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._plain: Any = jax.jit(f, **options)
+        self._slots = slots = set[int]()
+        # JAX takes compiler options only at the top level.
+        nested: dict[str, Any] = {**options, "compiler_options": None, "inline": True}
+        inner = jax.jit(f, **nested)
+
+        def ordered(token: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
+            after, result, used = tracing.seal(token, lambda: inner(*args, **kwargs))
+            tokens.take_turns(used - slots)
+            slots.update(used)
+            return after, result
+
+        ordered.__name__ = ordered.__qualname__ = getattr(self._plain, "__name__", "function")
+        try:  # JAX pairs the names and positions of static and donated arguments by the signature.
+            signature = inspect.signature(f)
+        except (TypeError, ValueError):
+            pass
+        else:
+            token = inspect.Parameter("rankwise_token", inspect.Parameter.POSITIONAL_ONLY)
+            parameters = [token, *signature.parameters.values()]
+            ordered.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        shifted = {
+            name: _after_token(options.get(name)) for name in ("static_argnums", "donate_argnums")
+        }
+        self._fast: Any = jax.jit(ordered, **{**options, **shifted})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not tracing.is_eager() or tracing.jit_is_disabled():
+            return self._plain(*args, **kwargs)
+        return tokens.run(self._fast, self._slots, args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> "_Lowered":
+        token = jax.ShapeDtypeStruct((0,), bool)
+        plain = functools.cache(lambda: self._plain.lower(*shapes[0], **shapes[1]))
+        shapes = jax.tree.map(_shape_only, (args, kwargs))
+        return _Lowered(self._fast.lower(token, *args, **kwargs), plain, self._slots)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        self._fast.clear_cache()
+
+
+def _shape_only(x: Any) -> Any:
+    if not isinstance(x, jax.Array):
+        return x
+    sharding = x.sharding if x.committed else None
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=sharding, weak_type=jax.typeof(x).weak_type
+    )
+
+
+class _Stage:
+    """A stage of the fast program. What would show the token is taken from the plain one."""
+
+    _OWN = ("as_text", "compiler_ir", "cost_analysis", "memory_analysis", "runtime_executable")
+
+    def __init__(self, fast: Any, plain: Callable[[], Any], slots: set[int]) -> None:
+        self._fast, self._plain, self._slots = fast, plain, slots
+
+    @property
+    def out_info(self) -> Any:
+        return self._fast.out_info[1]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fast if name in self._OWN else self._plain(), name)
+
+
+class _Lowered(_Stage):
+    def compile(self, *args: Any, **kwargs: Any) -> "_Compiled":
+        plain = functools.cache(lambda: self._plain().compile(*args, **kwargs))
+        return _Compiled(self._fast.compile(*args, **kwargs), plain, self._slots)
+
+
+class _Compiled(_Stage):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return tokens.run(self._fast, self._slots, args, kwargs)

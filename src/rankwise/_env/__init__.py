@@ -1,0 +1,1 @@
+"""What the environment says: settings, launchers and the job's files. Standard library only."""

@@ -1,0 +1,79 @@
+"""The core's two calls back into Python: for a line of the log, and for the words of an error."""
+
+import ctypes
+import sys
+import threading
+from typing import Any
+
+from rankwise import _comm
+from rankwise._core import mpi_library, native, sites
+from rankwise._core.native import Kind
+from rankwise._dispatch import tokens
+from rankwise._monitor import mismatches, observer
+from rankwise._monitor.records import Entry
+
+_LOGGED_AS = {Kind.PREFIX: "Scan", Kind.PERMUTE: "Sendrecv", Kind.HOLD: "Start"}
+# By thread. A `threading.local` would not do: on XLA's threads it ends with each hook.
+_texts: dict[int, Any] = {}
+
+
+def set_logging(on: bool) -> None:
+    """Turns on or off the line that each call writes to `sys.stdout` as it runs."""
+    _comm.flush_own()
+    native.library().rw_set_logging(bool(on))
+
+
+def _read(fields: Any) -> native.Fields:
+    return native.Fields(*fields[: len(native.Fields._fields)])
+
+
+@native.LogHook
+def _log(fields: Any, rank: int) -> None:
+    call = _read(fields)
+    if call.flags & native.UNLOGGED:
+        return
+    name = _LOGGED_AS.get(Kind(call.kind), Kind(call.kind).name.capitalize())
+    if call.kind == Kind.TRANSFER:
+        name = sites.description(call.what).partition("(")[0].capitalize()
+        if call.flags & native.REVERSE:
+            name = {"Send": "Recv", "Recv": "Send"}.get(name, name)
+    count = "" if call.kind == Kind.BARRIER else f" with {call.items} items"
+    sys.stdout.write(f"r{rank} | MPI_{name}{count}\n")
+    sys.stdout.flush()
+
+
+@native.ExplainHook
+def _explain(fields: Any, cause: bytes | None) -> int:
+    call = _read(fields)
+    try:
+        text = _mismatch(call) if cause is None else _failure(call, cause.decode(errors="replace"))
+    except Exception as error:  # ctypes would drop it, and the core would take that for success.
+        text = (
+            f"rankwise: a call has failed ({cause or 'a mismatch'!r}), and so has its report: "
+            f"{error!r}"
+        )
+    tokens.note_error(text)
+    buffer = _texts[threading.get_ident()] = ctypes.create_string_buffer(text.encode())
+    return ctypes.addressof(buffer)
+
+
+def _failure(call: native.Fields, cause: str) -> str:
+    rank = mpi_library.loaded().COMM_WORLD.rank if mpi_library.running() else 0
+    line = observer.line_of(call)
+    return f"rankwise: {line.call} at {line.place} on rank {rank}: {cause}"
+
+
+def _mismatch(call: native.Fields) -> str:
+    """Every rank of the communicator is here, and all get the same words."""
+    group, state = _comm.groups[call.slot], native.comm_state(call.slot)
+    log = observer.log_of(group)
+    # Any digest will do for the last call, if it is equal where the calls are.
+    log.entries[state.calls + 1] = Entry(call.what, call.what, observer.line_of(call), pending=True)
+    aside = mpi_library.wrap(state.aside)
+    logs = aside.gather(log)
+    text = logs and mismatches.explain(dict(zip(group.members, logs, strict=True)), compared=True)
+    return aside.bcast(text) or f"rankwise: {mismatches.HEADLINE} an earlier call on {group.name}."
+
+
+def install() -> None:
+    native.library().rw_set_hooks(_log, _explain)

@@ -1,0 +1,110 @@
+"""Gradients of the mean of a function over ranks."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rankwise import _comm
+from rankwise._comm import CommLike
+from rankwise._jax import tracing
+from rankwise._ops import trees
+from rankwise._ops.collectives import allreduce
+
+
+def value_and_grad(
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    local: bool = False,
+    comm: CommLike = None,
+) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, for the mean of `f` over ranks.
+
+    The gradient is by an argument of which all ranks hold the same copy or, with `local=True`, by
+    this rank's own part. `aux` stays local.
+    """
+
+    @functools.wraps(f)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, aux, gradient = _differentiate(f, argnums, has_aux, args, kwargs)
+        if local:
+            value, gradient = allreduce(value, "mean", comm=comm), _share(gradient, comm)
+        else:
+            value, gradient = allreduce((value, gradient), "mean", comm=comm)
+        return (value, aux) if has_aux else value, gradient
+
+    return wrapped
+
+
+def grad(
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    local: bool = False,
+    comm: CommLike = None,
+) -> Callable[..., Any]:
+    """Like `jax.grad`, for the mean of `f` over ranks. See `value_and_grad`."""
+
+    @functools.wraps(f)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        _, aux, gradient = _differentiate(f, argnums, has_aux, args, kwargs)
+        gradient = _share(gradient, comm) if local else allreduce(gradient, "mean", comm=comm)
+        return (gradient, aux) if has_aux else gradient
+
+    return wrapped
+
+
+def _share(gradient: Any, comm: CommLike) -> Any:
+    size = _comm.size(comm=comm)
+    return jax.tree.map(lambda leaf: leaf / size, gradient)
+
+
+def _differentiate(
+    f: Callable[..., Any],
+    argnums: Any,
+    has_aux: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[Any, Any, Any]:
+    """This rank's value and aux, and the gradient of the sum over ranks by this rank's copy."""
+    several = isinstance(argnums, Sequence)
+    chosen = [trees.static_int("argnums", index) for index in (argnums if several else [argnums])]
+    if not all(-len(args) <= index < len(args) for index in chosen):
+        raise TypeError(
+            f"rankwise: argnums={argnums} but f got {len(args)} positional arguments. Pass the "
+            "arguments to differentiate by position."
+        )
+    primals = [args[index] for index in chosen]
+    for leaf in trees.flatten(primals, "the arguments")[0]:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise TypeError(
+                f"rankwise: argnums={argnums} names an argument of dtype {leaf.dtype}. A gradient "
+                "needs real or complex floats."
+            )
+
+    def of_chosen(*values: Any) -> Any:
+        replaced = list(args)
+        for index, value in zip(chosen, values, strict=True):
+            replaced[index] = value
+        result = f(*replaced, **kwargs)
+        return result if has_aux else (result, None)
+
+    value, pullback, aux = jax.vjp(of_chosen, *primals, has_aux=True)
+    if getattr(value, "shape", None) != () or not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(
+            f"rankwise: f returned {jax.tree.map(jax.typeof, value)}, but a gradient needs a real "
+            "scalar. Reduce it, or pass has_aux=True if the rest is auxiliary."
+        )
+    if tracing.counts_once(pullback):
+        raise ValueError(
+            "rankwise: f uses replicated=True or rw.shared (as mpi4jax.allreduce and a distributed "
+            "gmap do), so rw.grad would count the ranks twice. Use jax.grad for this f, or plain "
+            "rw.allreduce inside it."
+        )
+    gradient = pullback(jnp.ones_like(value))
+    return value, aux, gradient if several else gradient[0]

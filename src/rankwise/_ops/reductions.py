@@ -1,0 +1,101 @@
+"""The `op` argument: what it may be, and what it does to dtypes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rankwise._core import mpi_library
+from rankwise._core.native import Kind
+from rankwise._ops import trees
+from rankwise._primitives.lowering import wire_dtype
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+OpLike: TypeAlias = "str | MPI.Op"
+
+
+class Op(NamedTuple):
+    name: str
+    core: str  # What the core does, between `prepare` and `finish`.
+    logical: bool = False
+    object: int = 0
+
+    def prepare(self, leaf: jax.Array) -> jax.Array:
+        dtype = leaf.dtype
+        if self.logical:
+            return leaf if dtype == np.bool_ else leaf != 0
+        if self.core == "sum" and dtype == np.bool_:
+            return leaf.astype(np.int32)
+        if self.name == "mean" and jnp.issubdtype(dtype, jnp.floating):
+            return leaf.astype(wire_dtype(dtype, Kind.ALLREDUCE))  # So that it rounds only once.
+        return leaf
+
+    def finish(self, result: jax.Array, dtype: Any, count: int) -> jax.Array:
+        """`dtype` is that of the user's leaf, and `count` the number of ranks reduced."""
+        if self.name == "mean":
+            if not jnp.issubdtype(dtype, jnp.inexact):
+                result = result.astype(np.float64 if result.dtype.itemsize == 8 else np.float32)
+                dtype = result.dtype
+            result = result / max(count, 1)
+        elif not self.name.startswith("MPI.L"):
+            return result
+        return result if result.dtype == dtype else result.astype(dtype)
+
+    def check(self, leaves: Sequence[jax.Array]) -> None:
+        for dtype in {leaf.dtype for leaf in leaves}:
+            self._check(dtype)
+
+    def _check(self, dtype: Any) -> None:
+        if trees.is_key(dtype):
+            remedy = "Keys can only be moved: use rw.bcast or rw.random.key"
+        elif self.core in ("max", "min") and dtype.kind == "c":
+            remedy = "Complex numbers have no order: reduce abs(x) or x.real"
+        elif self.name.startswith("MPI.") and jnp.issubdtype(dtype, jnp.inexact):
+            remedy = 'It takes integers and bool: convert x, or use "any" or "all"'
+        else:
+            return
+        raise TypeError(
+            f"rankwise: op={self.name!r} makes no sense for x of dtype {dtype}. {remedy}."
+        )
+
+
+_NAMED = {
+    **{name: Op(name, name) for name in ("sum", "prod", "max", "min")},
+    "mean": Op("mean", "sum"),
+    "any": Op("any", "or", logical=True),
+    "all": Op("all", "and", logical=True),
+}
+_PREDEFINED = {
+    **{name.upper(): _NAMED[name] for name in ("sum", "prod", "max", "min")},
+    **{
+        prefix + core.upper(): Op(f"MPI.{prefix}{core.upper()}", core, logical=prefix == "L")
+        for prefix in "LB"
+        for core in ("and", "or", "xor")
+    },
+}
+
+
+def resolve(op: Any) -> Op:
+    if isinstance(op, str) and op in _NAMED:
+        return _NAMED[op]
+    mpi, shown = mpi_library.loaded(), repr(op)
+    if mpi is not None and isinstance(op, mpi.Op):
+        for name, found in _PREDEFINED.items():
+            if op == getattr(mpi, name):
+                return found
+        unfit = [
+            name
+            for name in ("OP_NULL", "MAXLOC", "MINLOC", "REPLACE", "NO_OP")
+            if op == getattr(mpi, name)
+        ]
+        if not unfit:
+            return Op("a user-defined op", "user", object=mpi_library.number_of(op))
+        shown = f"MPI.{unfit[0]}"
+    raise (ValueError if isinstance(op, str) or shown.startswith("MPI.") else TypeError)(
+        f"rankwise: op={shown} is no reduction of arrays. Pass one of "
+        f"{', '.join(map(repr, _NAMED))}, or an MPI.Op such as MPI.SUM that has not been freed."
+    )

@@ -1,0 +1,168 @@
+"""The one place where a call is lowered: its wire format, order, device and platform."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from rankwise._core import native, sites
+from rankwise._core.native import Kind
+from rankwise._jax import callbacks, tracing
+from rankwise._jax.effects import ORDER, Uses
+from rankwise._primitives.call import Call, Origin
+
+_REDUCING = (Kind.ALLREDUCE, Kind.REDUCE, Kind.PREFIX, Kind.REDUCE_SCATTER, Kind.IALLREDUCE)
+_EXCHANGING = (Kind.ALLTOALL, Kind.PERMUTE)
+_TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
+
+_core_p = tracing.Primitive("rankwise_core")
+_core_p.multiple_results = True
+
+
+def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
+    """Narrow floats are reduced as float32, and what XLA packs into part of a byte is widened."""
+    bits = tracing.bits(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(np.float32 if bits < (32 if kind in _REDUCING else 8) else dtype)
+    if bits < 8:
+        return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.signedinteger) else np.uint8)
+    return np.dtype(dtype)
+
+
+def type_code(dtype: Any) -> int:
+    return _TYPE_CODES.get(np.dtype(dtype).name, 0)
+
+
+def call_core(
+    call: Call,
+    origin: Origin | jax.Array,
+    data: jax.Array,
+    result: tuple[Any, tuple[int, ...]],
+    *,
+    control: jax.Array | None = None,
+    control_result: tuple[Any, tuple[int, ...]] | None = None,
+    extra: Sequence[int] = (),
+    row: int = 0,
+    in_place: bool = False,
+) -> list[jax.Array]:
+    """Calls the core with data in its wire dtype. Results are given by dtype and shape.
+
+    An `origin` that is an array is read when the call runs.
+    """
+    static = isinstance(origin, Origin)
+    slot, site = origin if static else (0, 0)
+    typed_by = data.dtype if call.kind in (Kind.ISEND, Kind.IALLREDUCE) else result[0]
+    fields = native.Fields(
+        kind=call.kind,
+        slot=slot,
+        site=site,
+        what=sites.signature(call.describe(), (call.agreed(), str(typed_by))),
+        flags=call.flags | (0 if static else native.DYNAMIC),
+        type=type_code(typed_by),
+        op=native.OPS.index(call.op),
+        object=call.object,
+        root=call.root,
+        row=row,
+        items=data.size or math.prod(result[1]),
+    )
+    operands = [data, *([] if control is None else [control]), *([] if static else [origin])]
+    results = [result] if control_result is None else [result, control_result]
+    return _core_p.bind(
+        *operands,
+        fields=(*map(int, fields), *extra),
+        results=tuple((np.dtype(dtype), shape) for dtype, shape in results),
+        slot=slot if static and call.kind.is_collective else None,
+        in_place=in_place,
+        placed=False,
+    )
+
+
+@_core_p.def_effectful_abstract_eval
+def _core_avals(*_: Any, results: Any, slot: int | None, **params: Any) -> Any:
+    return [tracing.ShapedArray(shape, dtype) for dtype, shape in results], {ORDER, Uses(slot)}
+
+
+def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    """Calls from one device alone: every device runs the program, and each would call MPI."""
+
+    def on_each_device(first: jax.Array, *whole: jax.Array) -> list[jax.Array]:
+        results = lax.cond(
+            lax.axis_index(mesh.axis_names) == first,
+            lambda: _core_p.bind(*whole, **{**params, "placed": True}),
+            lambda: [jnp.zeros(shape, dtype) for dtype, shape in params["results"]],
+        )
+        return [lax.all_gather(result, mesh.axis_names)[0] for result in results]
+
+    # XLA in JAX 0.12 crashes on a shard_map with effects whose operands are all constants.
+    first = lax.optimization_barrier(jnp.int32(0))
+    everywhere = PartitionSpec()
+    return jax.shard_map(
+        on_each_device, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )(first, *operands)
+
+
+def _lower(platform_rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    devices, manual = tracing.devices_of(ctx)
+    if devices > 1 and not params["placed"]:
+        if manual > 1:
+            raise ValueError(
+                f"rankwise: a call is inside a shard_map or pmap over {manual} devices, where each "
+                "device would communicate as if it were the rank. Move the call outside, or map "
+                'with rw.gmap and a schedule such as [("distributed", None), ("parallel", None)].'
+            )
+        on_first = functools.partial(_on_first_device, tracing.mesh_of(ctx))
+        return tracing.lower_fun(on_first)(ctx, *operands, **params)
+    tracing.note_use(ctx, params["slot"])
+    return platform_rule(ctx, operands, params["fields"], in_place=params["in_place"])
+
+
+def _by_handler(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
+    return tracing.custom_call(ctx, "rankwise", operands, fields, in_place=in_place)
+
+
+def _on_cuda(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
+    # A CUDA-aware MPI cannot exchange in place, and the core would copy the operand to the host.
+    exchanges = fields[0] in _EXCHANGING
+    return _by_handler(ctx, operands, fields, in_place=in_place and not exchanges)
+
+
+def _by_callback(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
+    return callbacks.host_call(ctx, functools.partial(_on_host, fields, ctx.avals_out), operands)
+
+
+def _on_host(fields: Sequence[int], avals: Sequence[Any], *operands: Any) -> list[Any]:
+    """Does for NumPy arrays what a handler does for XLA's buffers."""
+    width = len(native.Fields._fields)
+    call = native.Fields(*fields[:width])
+    inputs = [np.ascontiguousarray(operand) for operand in operands]
+    if call.flags & native.DYNAMIC:
+        slot, site = inputs.pop().tolist()
+        call = call._replace(slot=slot, site=site)
+    results = [np.empty(aval.shape, aval.dtype) for aval in avals]
+    spans = [
+        (arrays[index].ctypes.data, arrays[index].nbytes) if index < len(arrays) else (0, 0)
+        for index in (0, 1)
+        for arrays in (inputs, results)
+    ]
+    native.execute([*call, *fields[width:]], spans)
+    return results
+
+
+def _register(rule: Callable[..., Any], platform: str | None) -> None:
+    tracing.register_lowering(_core_p, functools.partial(_lower, rule), platform=platform)
+
+
+for _platform, _handler in {"cpu": "rw_cpu_handler", "CUDA": "rw_cuda_handler"}.items():
+    _capsule = jax.ffi.pycapsule(getattr(native.library(), _handler))
+    jax.ffi.register_ffi_target("rankwise", _capsule, _platform)
+_register(_on_cuda, "cuda")
+_register(_by_callback, None)
+if not os.environ.get("_RANKWISE_CALLBACK"):  # The tests make the CPU one of the other platforms.
+    _register(_by_handler, "cpu")

@@ -1,0 +1,87 @@
+"""Each example, at a small size, started as its docstring says."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import rankwise_command, run_command
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def output_of(name, ranks, *args):
+    launcher = rankwise_command("run", "-n", ranks) if ranks else [sys.executable]
+    job = run_command([*launcher, EXAMPLES / f"{name}.py", *args], timeout=240)
+    assert job.status == 0, job.stdout + job.stderr
+    return job.stdout
+
+
+def numbers_after(words, text):
+    return [float(number) for number in re.findall(rf"{words}\s+(-?\d[\d.]*(?:e[-+]\d+)?)", text)]
+
+
+def has_colour(picture):
+    from matplotlib.image import imread
+
+    red, _, blue = np.moveaxis(imread(picture)[..., :3], -1, 0)
+    return (red - blue).max() > 0.3 and (blue - red).max() > 0.3
+
+
+def ising_ground_energy(sites, field):
+    def on(operator, *where):
+        return functools.reduce(
+            np.kron, [operator if site in where else np.eye(2) for site in range(sites)]
+        )
+
+    z, x = np.diag([1, -1]), np.eye(2)[::-1]
+    terms = [-on(z, site, (site + 1) % sites) - field * on(x, site) for site in range(sites)]
+    return np.linalg.eigvalsh(sum(terms))[0]
+
+
+def test_ising_vmc_comes_within_a_percent_of_exact_diagonalisation():
+    text = output_of("ising_vmc", 2, "--sites", 6, "--field", 1.2, "--chains", 128, "--steps", 200)
+    exact = ising_ground_energy(6, 1.2)
+    *progress, found = numbers_after("energy", text)
+    assert len(progress) == 10
+    assert found == pytest.approx(exact, rel=0.01)
+    assert numbers_after("exact", text) == [pytest.approx(exact, abs=1e-4)]
+    assert numbers_after("a step took", text)[0] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_shallow_water_equals_one_rank_and_recovers_its_start(ranks, tmp_path):
+    picture = tmp_path / "water.png"
+    # An odd number of cells makes the blocks unequal.
+    args = ["--cells", 33, "--iterations", 16, "--picture", picture]
+    text = output_of("shallow_water", ranks, *args)
+    assert f"on 2 x {ranks // 2} ranks" in text
+    assert numbers_after("from one rank:", text)[0] < 1e-14
+    misfits = numbers_after("misfit", text)
+    assert misfits[-1] < 1e-3 * misfits[0]
+    assert numbers_after("recovered start:", text)[0] < 0.02
+    assert has_colour(picture)
+
+
+@pytest.mark.slow
+def test_spectral_poisson_equals_one_rank_with_its_gradient(tmp_path):
+    picture = tmp_path / "poisson.png"
+    text = output_of("spectral_poisson", 3, "--points", 15, "--picture", picture)
+    potential, gradient = numbers_after("jnp.fft on one rank:", text)
+    assert potential < 1e-13
+    assert gradient < 1e-13
+    assert has_colour(picture)
+
+
+@pytest.mark.slow
+def test_data_parallel_has_the_losses_of_one_process():
+    alone, together = (
+        numbers_after("loss", output_of("data_parallel", ranks, "--batch", 96, "--steps", 100))
+        for ranks in (None, 2)
+    )
+    assert len(alone) == 6
+    assert alone[-1] < alone[0] / 3
+    assert together == pytest.approx(alone, rel=1e-4)

@@ -1,0 +1,355 @@
+"""The collectives' values, against NumPy and against `vmap` with `lax` collectives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+from jobs import TRANSPORTS
+from ranks_data import assert_same, everyones, own
+
+import rankwise as rw
+
+pytestmark = pytest.mark.ranks(1, 2, 3, env=TRANSPORTS)
+
+INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
+NARROW = [np.float16, jnp.bfloat16, jnp.float8_e4m3fn]
+FLOATS, COMPLEX = [np.float32, np.float64], [np.complex64, np.complex128]
+ALL = [np.bool_, jnp.int4, *INTEGERS, *NARROW, *FLOATS, *COMPLEX]
+
+
+def of_every(dtypes, shape):
+    return {
+        np.dtype(dtype).name: everyones(shape, dtype, seed) for seed, dtype in enumerate(dtypes)
+    }
+
+
+def reduced(op, rows):
+    """The reduction over axis 0, in the dtype that the contract gives."""
+    if op in ("any", "all"):
+        return getattr(np, op)(rows != 0, axis=0)
+    dtype = np.int32 if op == "sum" and rows.dtype == np.bool_ else rows.dtype
+    wide = rows.astype(np.float32) if rows.dtype in NARROW else rows
+    return getattr(np, op)(wide.astype(np.int8) if dtype == jnp.int4 else wide, axis=0).astype(
+        dtype
+    )
+
+
+@pytest.mark.ranks(3, env=TRANSPORTS)
+@pytest.mark.parametrize("op", ["sum", "prod", "max", "min", "any", "all"])
+def test_every_op_on_every_dtype(op):
+    dtypes = [dtype for dtype in ALL if op not in ("max", "min") or dtype not in COMPLEX]
+    rows = of_every(dtypes, (67,))  # Long enough for vector code, with a remainder.
+    for values in rows.values():
+        values[1, ::5] = 0
+    with jax.enable_x64():
+        actual = jax.jit(lambda x: rw.allreduce(x, op))(own(rows))
+    assert_same(actual, {name: reduced(op, values) for name, values in rows.items()}, 1e-6)
+
+
+@pytest.mark.parametrize("items", [0, 1, 8, 9, 2048, 32768, 32769, 100_003])
+def test_sizes_around_the_pieces(items):
+    n, r, last = rw.size(), rw.rank(), rw.size() - 1
+    rows = everyones((n, items), np.int32)
+    total = rows.sum(0, dtype=np.int32)
+
+    @jax.jit
+    def calls(x):
+        return {
+            "allreduce": rw.allreduce(x[0]),
+            "bcast": rw.bcast(x[0], last),
+            "reduce": rw.reduce(x[0], root=last),
+            "prefix": rw.prefix(x[0]),
+            "exclusive": rw.prefix(x[0], exclusive=True),
+            "allgather": rw.allgather(x[0]),
+            "reduce_scatter": rw.reduce_scatter(x),
+            "gather": rw.gather(x[0], last),
+            "scatter": rw.scatter(x, last),
+            "alltoall": rw.alltoall(x),
+            "shift": rw.shift(x[0], 2),
+        }
+
+    x = jnp.asarray(rows[r])
+    expected = {
+        "allreduce": total[0],
+        "bcast": rows[last, 0],
+        "reduce": total[0] * (r == last),
+        "prefix": rows[: r + 1, 0].sum(0, dtype=np.int32),
+        "exclusive": rows[:r, 0].sum(0, dtype=np.int32),
+        "allgather": rows[:, 0],
+        "reduce_scatter": total[r],
+        "gather": rows[: n * (r == last), 0],
+        "scatter": rows[last, r],
+        "alltoall": rows[:, r],
+        "shift": rows[(r - 2) % n, 0],
+    }
+    assert_same(calls(x), expected)
+    assert_same(x, rows[r])
+
+
+@pytest.mark.ranks(4, env=[{"_RANKWISE_MOST_ITEMS": "1000", **env} for env in TRANSPORTS])
+@pytest.mark.parametrize("items", [249, 2501, 70_001])
+def test_four_ranks_and_counts_beyond_mpis_limit(items):
+    test_sizes_around_the_pieces(items)
+    rows, r = everyones((items,), np.int32), rw.rank()
+    assert_same(rw.sendrecv(rows[r], dest=(r + 1) % 4, source=(r - 1) % 4), rows[r - 1])
+    requests = rw.irecv(rows[r], r ^ 1), rw.isend(rows[r], r ^ 1), rw.iallreduce(rows[r])
+    assert_same(rw.wait(requests), (rows[r ^ 1], None, rows.sum(0, dtype=np.int32)))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, env=TRANSPORTS, timeout=600)
+def test_more_than_two_billion_elements():
+    def pattern(shift):
+        return np.resize(np.arange(251, dtype=np.uint8) + np.uint8(shift), 2**31 + 8)
+
+    def holds(y, factor, shift):
+        rows = np.asarray(y)[: y.size // 251 * 251].reshape(-1, 251)
+        period = np.arange(251, dtype=np.uint8) * np.uint8(factor) + np.uint8(shift)
+        tail = np.asarray(y)[rows.size :]
+        return (
+            (rows.min(0) == period).all()
+            and (rows.max(0) == period).all()
+            and (tail == period[: len(tail)]).all()
+        )
+
+    x, other = jnp.asarray(pattern(rw.rank())), 1 - rw.rank()
+    assert holds(rw.bcast(x, 1), 1, 1)
+    assert holds(rw.allreduce(x), 2, 1)
+    assert holds(rw.sendrecv(x, dest=other, source=other), 1, other)
+
+
+@pytest.mark.ranks(2, env=TRANSPORTS)
+def test_moving_every_dtype_and_keys_in_one_pytree():
+    n, r = rw.size(), rw.rank()
+    with jax.enable_x64():
+        rows = of_every(ALL, (n, 3))
+        rows |= {"second": everyones((n, 2, 2)), "empty": everyones((n, 0))}
+        rows["keys"] = jax.random.split(jax.random.key(0), (n, n, 2))
+        calls = jax.jit(
+            lambda x: (rw.bcast(x, 1), rw.allgather(x), rw.alltoall(x), rw.scatter(x, 1))
+        )
+        expected = [lambda a: a[1], lambda a: a, lambda a: a[:, r], lambda a: a[1, r]]
+        assert_same(calls(own(rows)), tuple(jax.tree.map(take, rows) for take in expected))
+
+
+@pytest.mark.ranks(3)
+@settings(max_examples=8)
+@given(st.integers(-3, 2), st.integers(-3, 2), st.booleans())
+def test_axes_are_those_of_lax(first, second, tiled):
+    def shape(others):
+        lengths = list(others)
+        lengths[first] = rw.size() * (1 + tiled)
+        return lengths
+
+    def ours(x):
+        return (
+            rw.allgather(x, axis=first, tiled=tiled),
+            rw.reduce_scatter(x, axis=first, tiled=tiled),
+            rw.alltoall(x, first, second, tiled=tiled),
+        )
+
+    def theirs(x):
+        return (
+            lax.all_gather(x, "r", axis=first % (3 + (not tiled)), tiled=tiled),
+            lax.psum_scatter(x, "r", scatter_dimension=first % 3, tiled=tiled),
+            lax.all_to_all(x, "r", first % 3, second % 3, tiled=tiled),
+        )
+
+    rows = [everyones(shape([2, 4, 5])), everyones(shape([1, 3, 2]), seed=1)]
+    expected = jax.device_get(jax.jit(jax.vmap(theirs, axis_name="r"))(rows))
+    assert_same(jax.jit(ours)(own(rows)), own(expected), 1e-6)
+
+
+def test_sum_and_mean_promote_as_lax_does():
+    rows = of_every([np.bool_, np.int8, np.int32, np.float32, np.complex64], (5,))
+    expected = jax.jit(jax.vmap(lambda x: (lax.psum(x, "r"), lax.pmean(x, "r")), axis_name="r"))(
+        rows
+    )
+    actual = jax.jit(lambda x: (rw.allreduce(x), rw.allreduce(x, "mean")))(own(rows))
+    assert_same(actual, own(jax.device_get(expected)), 1e-6)
+
+
+@pytest.mark.ranks(3, env=TRANSPORTS)
+@pytest.mark.parametrize(("dtype", "big"), [(np.float16, 2048), (jnp.bfloat16, 256)])
+def test_half_precision_rounds_once(dtype, big):
+    x = jnp.asarray([big, 1, 1][rw.rank()], dtype)  # big + 1 rounds back to big.
+    assert_same(rw.allreduce(x), np.asarray(big + 2, dtype))
+    assert_same(rw.wait(rw.iallreduce(x)), np.asarray(big + 2, dtype))
+    largest = jnp.finfo(np.float16).max.astype(dtype)
+    assert_same(rw.allreduce(largest, "mean"), largest)
+
+
+@pytest.mark.ranks(2, 3, env=TRANSPORTS)
+def test_nan_propagates_and_all_ranks_get_the_same_bits():
+    n, rows = rw.size(), everyones((5000,))
+    rows[np.arange(n), np.arange(n)] = np.nan
+    rows[:, n], rows[0, n] = 0.0, -0.0
+    ops = ("max", "min", "sum", "prod")
+    results = jax.jit(lambda x: {op: rw.allreduce(x, op) for op in ops})(own(rows))
+    assert_same(results, {op: getattr(np, op)(rows, axis=0) for op in ops}, 1e-6)
+    assert not np.signbit(results["max"][n]) and np.signbit(results["min"][n])
+    assert_same(rw.prefix(own(rows), "max"), rows[: rw.rank() + 1].max(0))
+    rw.flush()
+    bits = b"".join(np.asarray(y).tobytes() for y in results.values())
+    assert len(set(rw.world().mpi.allgather(bits))) == 1
+
+
+@pytest.mark.ranks(2)
+def test_exclusive_prefix_starts_with_the_identity():
+    x = jnp.float32(3), jnp.int32(3), jnp.array(True)
+    expected = {
+        "sum": (0, 0, 0),
+        "prod": (1, 1, True),
+        "max": (-np.inf, -(2**31), False),
+        "min": (np.inf, 2**31 - 1, True),
+        "any": (False, False, False),
+        "all": (True, True, True),
+    }
+    actual = jax.jit(lambda x: {op: rw.prefix(x, op, exclusive=True) for op in expected})(x)
+    for op, identity in expected.items():
+        passed_on = (True,) * 3 if op in ("any", "all") else (3, 3, 1)
+        assert tuple(actual[op]) == (passed_on if rw.rank() else identity), op
+
+
+@pytest.mark.ranks(3, env=TRANSPORTS)
+def test_ops_of_mpi():
+    from mpi4py import MPI
+
+    rows = everyones((9,), np.int32) % 3
+    expected = {
+        "BAND": np.bitwise_and.reduce(rows),
+        "BOR": np.bitwise_or.reduce(rows),
+        "BXOR": np.bitwise_xor.reduce(rows),
+        "LAND": np.logical_and.reduce(rows).astype(np.int32),
+        "LXOR": np.logical_xor.reduce(rows).astype(np.int32),
+        "MIN": rows.min(0),
+    }
+    actual = jax.jit(lambda x: {name: rw.allreduce(x, getattr(MPI, name)) for name in expected})(
+        own(rows)
+    )
+    assert_same(actual, expected)
+
+    def first_nonzero(left, right, datatype):
+        a, b = np.frombuffer(left, np.int32), np.frombuffer(right, np.int32)
+        b[:] = np.where(a != 0, a, b)
+
+    op = MPI.Op.Create(first_nonzero, commute=False)
+    assert_same(rw.allreduce(own(rows), op), rows[(rows != 0).argmax(0), np.arange(9)])
+    with pytest.raises(NotImplementedError, match=r"user-defined op.*cannot be differentiated"):
+        jax.grad(lambda x: rw.allreduce(x, op))(1.0)
+
+
+def test_python_scalars_stay_weak():
+    n = rw.size()
+    assert rw.allreduce((1, 2.5, True, 1j, 2)) == (n, 2.5 * n, n, n * 1j, 2 * n)
+    for y in (rw.allreduce(1.0), rw.bcast([1.0, 2.0])[1], jax.jit(lambda: rw.allreduce(1.0))()):
+        assert (y * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
+    assert rw.allreduce({}) == {}
+
+
+@pytest.mark.ranks(2)
+def test_many_leaves_under_vmap_and_grad():
+    rows = [everyones((2, seed % 4, 3), seed=seed) for seed in range(20)]
+
+    def check(call, meaning):
+        def with_cotangents(f, xs):
+            ys, pullback = jax.vjp(jax.vmap(f, -1, -1), xs)
+            return ys, pullback(xs)
+
+        expected = jax.jit(lambda xs: with_cotangents(lambda x: list(map(meaning, x)), xs))(rows)
+        assert_same(
+            jax.jit(lambda x: with_cotangents(call, x))(own(rows)), own(jax.device_get(expected))
+        )
+
+    other = 1 - rw.rank()
+    check(rw.alltoall, lambda xs: xs.swapaxes(0, 1))
+    check(lambda x: rw.sendrecv(x, dest=other, source=other), lambda xs: xs[::-1])
+    assert_same(rw.allreduce(own(rows), "mean"), [leaf.mean(0) for leaf in rows])
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_batch_along_different_axes():
+    rows = everyones((3, 3))
+    assert_same(jax.vmap(rw.allreduce, in_axes=rw.rank())(own(rows)), rows[0] + rows[1].T)
+
+
+@pytest.mark.ranks(2)
+def test_a_pytree_is_one_message_for_each_dtype(capsys):
+    tree = [jnp.ones(2), jnp.ones((3, 1), int), {"a": jnp.ones((2, 2)), "b": jnp.ones(4, int)}]
+    rw.set_logging(True)
+    try:
+        jax.jit(rw.allreduce)(tree)
+    finally:
+        rw.set_logging(False)
+    rw.allreduce(tree)
+    rw.flush()
+    line = f"r{rw.rank()} | MPI_Allreduce with {{}} items\n"
+    assert capsys.readouterr().out == line.format(6) + line.format(7)
+
+
+@pytest.mark.ranks(2, env=TRANSPORTS)
+def test_the_transport_follows_the_setting():
+    import os
+
+    from rankwise import _comm
+    from rankwise._core import native
+
+    state = native.comm_state(_comm.resolve(None).slot)
+    assert state.shared_memory == ("RANKWISE_SHM" not in os.environ)
+
+
+@pytest.mark.ranks(3, env=TRANSPORTS)
+@settings(max_examples=6)
+@given(st.lists(st.sampled_from([0, 1, 2, 20_000]), min_size=3, max_size=3), st.integers(0, 2))
+def test_ragged(counts, root):
+    r, edges = rw.rank(), np.cumsum([0, *counts])
+    whole = [everyones((edges[-1], 2))[0], everyones((edges[-1],), seed=1)[0]]
+    mine = [leaf[edges[r] : edges[r + 1]] for leaf in whole]
+
+    @jax.jit
+    def calls(mine, whole):
+        gathered, pullback = jax.vjp(lambda x: rw.allgatherv(x, counts), mine)
+        scattered = rw.scatterv(whole if r == root else mine, counts, root)
+        return gathered, rw.gatherv(mine, counts, root), scattered, pullback(whole)[0]
+
+    on_root = [leaf[: len(leaf) * (r == root)] for leaf in whole]
+    assert_same(calls(mine, whole), (whole, on_root, mine, [3 * leaf for leaf in mine]), 1e-6)
+
+
+@pytest.mark.ranks(1, 3, env=TRANSPORTS)
+def test_alltoallv_with_counts_known_at_run_time():
+    n, r, most = rw.size(), rw.rank(), 15_000
+    rows = everyones((n * most, 2), np.int32)
+    exchange = jax.jit(lambda x, counts: rw.alltoallv(x, counts, capacity=n * most))
+
+    def expected(counts):
+        starts = np.cumsum(counts, axis=1) - counts
+        parts = [rows[s, starts[s, r] :][: counts[s, r]] for s in range(n)]
+        zeros = np.zeros((n * most - counts[:, r].sum(), 2), np.int32)
+        return np.concatenate([*parts, zeros]), counts[:, r]
+
+    choices = np.random.default_rng(0).choice([0, 1, 7, most], (6, n, n)).astype(np.int32)
+    for counts in choices:
+        assert_same(exchange(rows[r], counts[r]), expected(counts))
+    batched = jax.vmap(exchange, (None, 0))(rows[r], choices[:2, r])
+    assert_same(batched, jax.tree.map(lambda *a: np.stack(a), *map(expected, choices[:2])))
+
+
+@pytest.mark.ranks(2, env=TRANSPORTS)
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ([0, 3], "rank 1 would receive 4 rows, but its capacity is 3"),
+        ([3, 2], "counts adds up to 5 on rank 0, but x has only 4 rows"),
+        ([-1, 0], "counts holds -1 on rank 0"),
+    ],
+)
+def test_a_fault_in_alltoallv_is_an_error_on_every_rank(counts, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        rw.alltoallv(jnp.ones(4), [0, 1] if rw.rank() else counts, capacity=3)[
+            0
+        ].block_until_ready()
+    assert rw.allreduce(1) == 2
