@@ -41,7 +41,26 @@ def _even_factors(number: int, count: int) -> tuple[int, ...]:
 
 
 class Grid:
-    """Ranks as a row-major Cartesian grid. Each -1 in `shape` is filled in, as evenly as can be."""
+    """Ranks as a row-major Cartesian grid. Making one does not communicate.
+
+    Args:
+        shape: The number of ranks along each axis. Each -1 is filled in, as evenly as can be.
+        periodic: Whether the grid wraps around: one bool, or one for each axis.
+        comm: The communicator. The default is `rw.world()`.
+
+    Attributes:
+        shape: The number of ranks along each axis.
+        periodic: A bool for each axis.
+        coords: This rank's place in the grid.
+        comm: The communicator.
+
+    Example, on two ranks:
+        >>> grid = rw.Grid((-1, 1), periodic=(True, False))
+        >>> grid.shape
+        (2, 1)
+        >>> grid.coords == (rw.rank(), 0)
+        True
+    """
 
     shape: tuple[int, ...]
     periodic: tuple[bool, ...]
@@ -80,7 +99,21 @@ class Grid:
         return axis % ndim
 
     def neighbour(self, axis: int, offset: int) -> int | None:
-        """The rank `offset` steps along `axis`, or `None` beyond an open boundary."""
+        """The rank `offset` steps away from this one.
+
+        Args:
+            axis: An axis of the grid.
+            offset: The number of steps, which may be negative.
+
+        Returns:
+            A rank of the grid's communicator, or `None` beyond an open boundary.
+
+        Example, on two ranks:
+            >>> rw.Grid(2, periodic=True).neighbour(0, 1) == 1 - rw.rank()
+            True
+            >>> print(rw.Grid(2).neighbour(0, 2))
+            None
+        """
         axis, coords = self._axis("axis", axis), list(self.coords)
         coords[axis] += trees.static_int("offset", offset)
         if not self.periodic[axis] and not 0 <= coords[axis] < self.shape[axis]:
@@ -101,12 +134,40 @@ class Grid:
         ]
 
     def slices(self, global_shape: int | Sequence[int]) -> tuple[slice, ...]:
-        """This rank's block of an array. The first ranks along an axis take the remainder."""
+        """This rank's block of an array. The first ranks along an axis take the remainder.
+
+        Args:
+            global_shape: The shape of the whole array. The grid splits its leading axes.
+
+        Returns:
+            A slice for each axis of the grid. It is empty where there are more ranks than cells.
+
+        Example, on two ranks:
+            >>> (rows,) = rw.Grid(2).slices((5, 4))
+            >>> rows == [slice(0, 3), slice(3, 5)][rw.rank()]
+            True
+        """
         pairs = zip(self._edges(global_shape), self.coords, strict=False)
         return tuple(slice(edges[coord], edges[coord + 1]) for edges, coord in pairs)
 
     def gather(self, block: Any, global_shape: int | Sequence[int]) -> Any:
-        """The whole array, on every rank, from the blocks that `slices` describes. Collective."""
+        """The whole array, on every rank, from the blocks that `slices` describes. Collective.
+
+        Args:
+            block: This rank's block, without a halo, or a pytree of blocks.
+            global_shape: The shape of the whole array, or of its leading axes.
+
+        Returns:
+            A pytree like `block`, of whole arrays.
+
+        Derivative:
+            Linear. The transpose sums the ranks' cotangents, and gives each rank its block.
+
+        Example, on two ranks:
+            >>> grid = rw.Grid(2)
+            >>> grid.gather(jnp.arange(5)[grid.slices(5)], 5).tolist()
+            [0, 1, 2, 3, 4]
+        """
         ndim, all_edges = len(self.shape), self._edges(global_shape)
         lengths = [np.diff(edges).tolist() for edges in all_edges]
         shapes = list(itertools.product(*lengths[:ndim]))
@@ -136,7 +197,20 @@ class Grid:
         return tree.unflatten(map(assemble, allgatherv(flat, counts, comm=self.comm)))
 
     def sub(self, axes: int | Sequence[int]) -> "Grid":
-        """The grid of the ranks that differ from this one only along `axes`. Collective."""
+        """The grid of the ranks that differ from this one only along `axes`. Collective.
+
+        Args:
+            axes: The axes to keep, in the order that they take in the result.
+
+        Returns:
+            A `Grid` on a new `Comm`, which `.comm.free()` releases.
+
+        Example, on two ranks:
+            >>> row = rw.Grid((2, 1)).sub(1)
+            >>> row.shape, row.comm.size
+            ((1,), 1)
+            >>> row.comm.free()
+        """
         kept = [self._axis("axes", axis) for axis in _ints("axes", axes)]
         if len(set(kept)) < len(kept):
             raise ValueError(f"rankwise: axes={axes!r} names an axis twice. Name each once.")

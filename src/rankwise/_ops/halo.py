@@ -22,6 +22,23 @@ def halo_exchange(
     """`u`, with the `width` cells at each end of its leading axes filled from the neighbours.
 
     Corners are filled too, and cells beyond an open boundary keep their values. Collective.
+
+    Args:
+        u: This rank's block with its halo, or a pytree of them.
+        grid: The ranks' layout.
+        width: The number of halo cells a side: one int, or one for each axis of the grid.
+        comm: If given, it has to be the grid's.
+
+    Returns:
+        A pytree like `u`.
+
+    Derivative:
+        Linear. The transpose adds each halo cell to the cell that it mirrors.
+
+    Example, on two ranks:
+        >>> u = jnp.array([0, 1, 2, 0]) * 10 ** rw.rank()
+        >>> rw.allgather(rw.halo_exchange(u, rw.Grid(2, periodic=True))).tolist()
+        [[20, 1, 2, 10], [2, 10, 20, 1]]
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"rankwise: grid={grid!r} is no grid. Pass a rw.Grid.")
