@@ -98,7 +98,21 @@ def _refuse_tracing(call: str) -> None:
 
 
 class Comm:
-    """A private duplicate of an mpi4py communicator. Every rank of `mpi_comm` makes it."""
+    """A private duplicate of a communicator, as `MPI_Comm_dup` makes one.
+
+    Its messages never match those of `mpi_comm`. Making one is collective, waits for this thread's
+    pending calls, and is refused inside `jit`. It can be a static argument of `jit`.
+
+    Args:
+        mpi_comm: An mpi4py intracommunicator, or another `Comm`.
+
+    Example, on two ranks:
+        >>> from mpi4py import MPI
+        >>> comm = rw.Comm(MPI.COMM_WORLD)
+        >>> print(rw.allreduce(comm.rank + 1, comm=comm))
+        3
+        >>> comm.free()
+    """
 
     _group: Group
 
@@ -127,24 +141,56 @@ class Comm:
 
     @property
     def rank(self) -> int:
+        """This process's rank in the communicator, as a Python int.
+
+        Example, on two ranks:
+            >>> print(rw.allgather(rw.world().rank))
+            [0 1]
+        """
         return self._group.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks in the communicator, as a Python int.
+
+        Example, on two ranks:
+            >>> rw.world().size
+            2
+        """
         return self._group.size
 
     @property
     def mpi(self) -> "MPI.Intracomm":
-        """The mpi4py object. Call `rw.flush()` before using it."""
+        """The mpi4py communicator behind this one. Call `rw.flush()` before using it.
+
+        Example, on two ranks:
+            >>> rw.flush()
+            >>> rw.world().mpi.allgather(f"rank {rw.rank()}")
+            ['rank 0', 'rank 1']
+        """
         resolve(self)
         if self._mpi is None:
             self._mpi = _join_mpi().COMM_SELF.Dup()
         return self._mpi
 
     def split(self, color: int | None, key: int = 0) -> "Comm | None":
-        """One communicator for each `color`, with ranks in the order of `key`. Collective.
+        """Partitions the ranks into new communicators, as `MPI_Comm_split`.
 
-        A rank whose color is `None` or `MPI.UNDEFINED` joins none, and gets `None`.
+        It is collective, waits for this thread's pending calls, and is refused inside `jit`.
+
+        Args:
+            color: A non-negative int. Ranks that pass the same one share a communicator. With
+                `None` or `MPI.UNDEFINED`, this rank joins none.
+            key: Orders the ranks of each new communicator. Ties keep their present order.
+
+        Returns:
+            This rank's new `Comm`, or `None` if it joins none.
+
+        Example, on two ranks:
+            >>> backwards = rw.world().split(0, key=-rw.rank())
+            >>> print(rw.allgather(rw.rank(), comm=backwards))
+            [1 0]
+            >>> backwards.free()
         """
         _refuse_tracing("Comm.split()")
         group, mpi = resolve(self), mpi_library.loaded()
@@ -164,7 +210,16 @@ class Comm:
             part.Free()
 
     def free(self) -> None:
-        """Releases the communicator. Collective."""
+        """Releases the communicator, as `MPI_Comm_free`. A later call on it raises `ValueError`.
+
+        It is collective, waits for this thread's pending calls, and is refused inside `jit`.
+
+        Example, on two ranks:
+            >>> alone = rw.world().split(rw.rank())
+            >>> alone.free()
+            >>> alone
+            Comm(rank=0, size=1, freed)
+        """
         _refuse_tracing("Comm.free()")
         if self is _world:
             raise ValueError(
@@ -193,23 +248,64 @@ def start_world(mpi_comm: Any) -> None:
 
 
 def world() -> Comm:
-    """The default communicator: all ranks, with traffic kept apart from mpi4py's."""
+    """The default communicator of every call.
+
+    Returns:
+        A `Comm` of all ranks. It is a duplicate of `MPI.COMM_WORLD`, so its messages never match
+        those that mpi4py sends there. Without a launcher it has one rank.
+
+    Example, on two ranks:
+        >>> rw.world().size
+        2
+    """
     assert _world is not None, "every public module calls _runtime.start()"
     return _world
 
 
 def rank(*, comm: CommLike = None) -> int:
-    """This process's rank."""
+    """This process's rank, as `MPI_Comm_rank`.
+
+    Args:
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        A Python int from 0 to `size() - 1`, also inside `jit`, so `if rw.rank() == 0:` works there.
+
+    Example, on two ranks:
+        >>> print(rw.allgather(rw.rank()))
+        [0 1]
+    """
     return resolve(comm).rank
 
 
 def size(*, comm: CommLike = None) -> int:
-    """The number of ranks."""
+    """The number of ranks, as `MPI_Comm_size`.
+
+    Args:
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        A Python int, also inside `jit`, so it can be part of a shape.
+
+    Example, on two ranks:
+        >>> rw.size()
+        2
+    """
     return resolve(comm).size
 
 
 def flush() -> None:
-    """Waits for this process's pending calls, and raises their errors."""
+    """Waits for this process's pending calls, and raises their errors.
+
+    JAX dispatches asynchronously, so a call may return before it has run. Flush before using the
+    same communicator from mpi4py. It is not collective.
+
+    Example, on two ranks:
+        >>> total = rw.allreduce(1.0)
+        >>> rw.flush()
+        >>> rw.world().mpi.allreduce(float(total))
+        4.0
+    """
     tokens.flush(all_threads=True)
 
 

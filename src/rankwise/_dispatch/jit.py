@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, overload
 
 import jax
 
@@ -15,10 +15,40 @@ from rankwise._jax import tracing
 _PLACEMENT = ("in_shardings", "out_shardings", "device", "backend")
 
 
+class Jitted(jax.stages.Wrapped, Protocol):
+    """What `rw.jit` returns, for type checkers."""
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def clear_cache(self) -> None: ...
+
+
+@overload
+def jit(f: Callable[..., Any], /, **options: Any) -> Jitted: ...
+@overload
+def jit(f: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`jax.jit`, with dispatch as fast as for a function that does not communicate.
 
-    It takes `jax.jit`'s arguments, and its calls stay in order with all others.
+    Calls work under `jax.jit` too, but their effect takes it off JAX's C++ dispatch path. Calls
+    from both kinds of function, and eager ones, run in program order.
+
+    Args:
+        f: The function to compile. Without it, the result is a decorator.
+        **options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`. With
+            `in_shardings`, `out_shardings`, `device` or `backend`, dispatch is that of `jax.jit`.
+
+    Returns:
+        The compiled function, with `lower`, `trace`, `eval_shape` and `clear_cache`.
+
+    Derivative:
+        That of `f`.
+
+    Example, on two ranks:
+        >>> @rw.jit
+        ... def fraction(x):
+        ...     return x / rw.allreduce(x)
+        >>> print(rw.allgather(fraction(1.0 + 2 * rw.rank())))
+        [0.25 0.75]
     """
     if f is None:
         return functools.partial(jit, **options)

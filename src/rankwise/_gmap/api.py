@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rankwise._comm import resolve
+from rankwise._comm import CommLike, resolve
 from rankwise._dispatch.jit import jit
 from rankwise._gmap.arguments import Arguments, Axes, Signature, axes_by_leaf, check_axes, position
 from rankwise._gmap.planner import Planner
@@ -29,7 +29,7 @@ def gmap(
     axis_name: Hashable | None = None,
     in_axes: Any = 0,
     out_axes: Any = 0,
-    comm: Any = None,
+    comm: CommLike = None,
     local: bool = False,
 ) -> Callable[..., Any]:
     """Map `f` over a batch as `jax.vmap` does, and run the batch as `schedule` says.
@@ -51,6 +51,17 @@ def gmap(
 
     Returns:
         The mapped function. It raises `ValueError` if the schedule does not fit its batch.
+
+    Derivative:
+        That of `jax.vmap(f)`. With `local=True`, `jax.grad` gives the gradient of the sum of all
+        ranks' losses with respect to this rank's arguments, and `rw.grad` that of their mean.
+
+    Example, on two ranks, each of which takes two rows, one at a time:
+        >>> def centre(x):
+        ...     return x - jax.lax.pmean(x, "batch")
+        >>> schedule = [("distributed", None), ("sequential", None)]
+        >>> print(rw.gmap(centre, schedule, axis_name="batch")(jnp.array([1.0, 2.0, 3.0, 6.0])))
+        [-2. -1.  0.  3.]
     """
     if not callable(f):
         raise TypeError(f"rankwise: gmap got {f!r} to map. Pass a function of one row.")
@@ -98,7 +109,26 @@ def pmap(
 ) -> Callable[..., Any]:
     """Map `f` with one row on each of this process's devices: `gmap` with one parallel loop.
 
-    It nests, as long as the batch sizes multiply to at most the number of devices.
+    It nests, as long as the batch sizes multiply to at most the number of devices. It does not
+    communicate between ranks.
+
+    Args:
+        f: A function of one row. It is traced and compiled, as by `jax.jit`.
+        axis_name: The name of the batch for `lax.psum` and the other collectives.
+        in_axes: As for `jax.vmap`.
+        out_axes: As for `jax.vmap`.
+
+    Returns:
+        The mapped function. Its results are sharded along the mapped axis.
+
+    Derivative:
+        That of `jax.vmap(f)`.
+
+    Example, with any number of devices:
+        >>> x = jnp.arange(1.0, jax.local_device_count() + 1)
+        >>> shares = rw.pmap(lambda row: row / jax.lax.psum(row, "devices"), "devices")(x)
+        >>> print(jnp.allclose(shares, x / x.sum()))
+        True
     """
     return gmap(f, [("parallel", None)], axis_name=axis_name, in_axes=in_axes, out_axes=out_axes)
 

@@ -18,7 +18,20 @@ _texts: dict[int, Any] = {}
 
 
 def set_logging(on: bool) -> None:
-    """Turns on or off the line that each call writes to `sys.stdout` as it runs."""
+    """Turns on or off the line that each call writes to `sys.stdout` as it runs.
+
+    It first waits for this thread's pending calls, and applies to functions that are already
+    compiled too. `RANKWISE_LOG=1` starts a job with logging on.
+
+    Args:
+        on: Whether this rank logs.
+
+    Example, on two ranks, which write `r0` and `r1`:
+        >>> rw.set_logging(True)
+        >>> _ = rw.allreduce(jnp.ones(6)).block_until_ready()  # doctest: +ELLIPSIS
+        r... | MPI_Allreduce with 6 items
+        >>> rw.set_logging(False)
+    """
     _comm.flush_own()
     native.library().rw_set_logging(bool(on))
 
