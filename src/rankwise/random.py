@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from rankwise import _comm, _runtime
 from rankwise._comm import CommLike
@@ -16,8 +17,22 @@ __all__ = ["key", "split"]
 _runtime.start()
 
 
-def key(seed: Any = None, *, root: int = 0, comm: CommLike = None) -> jax.Array:
-    """The root's key on every rank. `seed` is an int, a key, or `None` for fresh entropy."""
+def key(seed: ArrayLike | None = None, *, root: int = 0, comm: CommLike = None) -> jax.Array:
+    """Makes a PRNG key that is the same on all ranks. Collective.
+
+    Args:
+        seed: An int, a key, or `None` for fresh entropy, which is refused inside `jit`.
+        root: The rank whose seed is used.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The root's key. It is a typed key, unless `seed` is a raw one.
+
+    Example, on two ranks:
+        >>> draws = rw.allgather(jax.random.normal(rw.random.key()))
+        >>> print(draws[0] == draws[1])
+        True
+    """
     if seed is None:
         if not tracing.is_eager():
             raise ValueError(
@@ -35,7 +50,21 @@ def key(seed: Any = None, *, root: int = 0, comm: CommLike = None) -> jax.Array:
 
 
 def split(key: jax.Array, *, root: int = 0, comm: CommLike = None) -> jax.Array:
-    """This rank's own key: `jax.random.split(the root's key, size)[rank]`."""
+    """Derives an independent PRNG key for each rank. Collective.
+
+    Args:
+        key: A typed or raw PRNG key.
+        root: The rank whose key is split.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        `jax.random.split(the root's key, size)[rank]`.
+
+    Example, on two ranks:
+        >>> draws = rw.allgather(jax.random.normal(rw.random.split(rw.random.key(0))))
+        >>> print(draws[0] == draws[1])
+        False
+    """
     if not _is_key(key):
         raise TypeError(f"rankwise: key={key!r} is no PRNG key. Make one with rw.random.key(seed).")
     group = _comm.resolve(comm)

@@ -3,18 +3,22 @@
 `axis` has to include axis 0. Ranks may hold different numbers of rows, or none.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rankwise import _runtime
 from rankwise._comm import CommLike
 from rankwise._core.native import Kind
 from rankwise._ops import trees
 from rankwise._ops.collectives import allreduce
+from rankwise._ops.typing import HostArray, Tree
 from rankwise._primitives.lowering import wire_dtype
 
 __all__ = ["mean", "std", "sum", "var"]
@@ -27,7 +31,7 @@ _Axis: TypeAlias = int | Sequence[int] | None
 class _Samples(NamedTuple):
     values: jax.Array  # In the dtype that accumulates.
     axes: tuple[int, ...]
-    dtype: Any  # Of a sum or a mean.
+    dtype: np.dtype  # Of a sum or a mean.
 
     def total(self, terms: jax.Array) -> jax.Array:
         return jnp.sum(terms, self.axes, keepdims=True)
@@ -39,7 +43,9 @@ class _Samples(NamedTuple):
         return (value if keepdims else value.squeeze(self.axes)).astype(dtype)
 
 
-def _samples(x: Any, axis: _Axis, like: Any) -> tuple[list[_Samples], Any]:
+def _samples(
+    x: object, axis: _Axis, like: Callable[[jax.Array], jax.Array]
+) -> tuple[list[_Samples], Any]:
     leaves, tree = trees.flatten(x)
     found = []
     for leaf in leaves:
@@ -81,37 +87,133 @@ def _variances(samples: list[_Samples], ddof: float, comm: CommLike) -> list[jax
     return found
 
 
-def _results(samples: list[_Samples], values: Any, tree: Any, keepdims: bool) -> Any:
+def _results(
+    samples: list[_Samples], values: Iterable[jax.Array], tree: Any, keepdims: bool
+) -> Any:
     return tree.unflatten(
         s.result(value, keepdims) for s, value in zip(samples, values, strict=True)
     )
 
 
-def sum(x: Any, axis: _Axis = None, *, keepdims: bool = False, comm: CommLike = None) -> Any:
-    """The sum of all ranks' samples."""
+def sum(
+    x: Tree | HostArray, axis: _Axis = None, *, keepdims: bool = False, comm: CommLike = None
+) -> Tree:
+    """The sum of all ranks' samples. Collective.
+
+    Args:
+        x: This rank's samples along axis 0, or a pytree of such arrays. Ranks may hold different
+            numbers of rows, or none.
+        axis: The axis or axes to reduce, which have to include 0. The default is all.
+        keepdims: Whether the reduced axes stay, with length 1.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        On every rank, `jnp.sum` of the samples concatenated along axis 0.
+
+    Derivative:
+        That of `jnp.sum`, counted once for each rank, as for `rw.allreduce`.
+
+    Example, on two ranks:
+        >>> x = jnp.array([[1.0], [5.0, 5.0, 5.0]][rw.rank()])
+        >>> print(rw.stats.sum(x))
+        16.0
+    """
     samples, tree = _samples(x, axis, jnp.sum)
     return _results(
         samples, allreduce([s.total(s.values) for s in samples], comm=comm), tree, keepdims
     )
 
 
-def mean(x: Any, axis: _Axis = None, *, keepdims: bool = False, comm: CommLike = None) -> Any:
-    """The mean of all ranks' samples."""
+def mean(
+    x: Tree | HostArray, axis: _Axis = None, *, keepdims: bool = False, comm: CommLike = None
+) -> Tree:
+    """The mean of all ranks' samples. Collective.
+
+    Args:
+        x: This rank's samples along axis 0, or a pytree of such arrays. Ranks may hold different
+            numbers of rows, or none.
+        axis: The axis or axes to reduce, which have to include 0. The default is all.
+        keepdims: Whether the reduced axes stay, with length 1.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        On every rank, `jnp.mean` of the samples concatenated along axis 0.
+
+    Derivative:
+        That of `jnp.mean`, counted once for each rank, as for `rw.allreduce`.
+
+    Example, on two ranks:
+        >>> x = jnp.array([[1.0], [5.0, 5.0, 5.0]][rw.rank()])
+        >>> print(rw.stats.mean(x))
+        4.0
+    """
     samples, tree = _samples(x, axis, jnp.mean)
     return _results(samples, [centre for centre, _ in _means(samples, comm)], tree, keepdims)
 
 
 def var(
-    x: Any, axis: _Axis = None, *, keepdims: bool = False, ddof: float = 0, comm: CommLike = None
-) -> Any:
-    """The variance of all ranks' samples, which is real for complex ones."""
+    x: Tree | HostArray,
+    axis: _Axis = None,
+    *,
+    keepdims: bool = False,
+    ddof: float = 0,
+    comm: CommLike = None,
+) -> Tree:
+    """The variance of all ranks' samples. Collective.
+
+    Args:
+        x: This rank's samples along axis 0, or a pytree of such arrays. Ranks may hold different
+            numbers of rows, or none.
+        axis: The axis or axes to reduce, which have to include 0. The default is all.
+        keepdims: Whether the reduced axes stay, with length 1.
+        ddof: The divisor is the number of all ranks' samples less this.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        On every rank, `jnp.var` of the samples concatenated along axis 0. It is real
+        for complex samples.
+
+    Derivative:
+        That of `jnp.var`, counted once for each rank, as for `rw.allreduce`.
+
+    Example, on two ranks:
+        >>> x = jnp.array([[1.0], [5.0, 5.0, 5.0]][rw.rank()])
+        >>> print(rw.stats.var(x), rw.stats.var(x, ddof=1))
+        3.0 4.0
+    """
     samples, tree = _samples(x, axis, jnp.mean)
     return _results(samples, _variances(samples, ddof, comm), tree, keepdims)
 
 
 def std(
-    x: Any, axis: _Axis = None, *, keepdims: bool = False, ddof: float = 0, comm: CommLike = None
-) -> Any:
-    """The standard deviation of all ranks' samples."""
+    x: Tree | HostArray,
+    axis: _Axis = None,
+    *,
+    keepdims: bool = False,
+    ddof: float = 0,
+    comm: CommLike = None,
+) -> Tree:
+    """The standard deviation of all ranks' samples. Collective.
+
+    Args:
+        x: This rank's samples along axis 0, or a pytree of such arrays. Ranks may hold different
+            numbers of rows, or none.
+        axis: The axis or axes to reduce, which have to include 0. The default is all.
+        keepdims: Whether the reduced axes stay, with length 1.
+        ddof: The divisor is the number of all ranks' samples less this.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        On every rank, `jnp.std` of the samples concatenated along axis 0. It is real
+        for complex samples.
+
+    Derivative:
+        That of `jnp.std`, counted once for each rank, as for `rw.allreduce`.
+
+    Example, on two ranks:
+        >>> x = jnp.array([[1.0], [5.0, 5.0, 5.0]][rw.rank()])
+        >>> print(rw.stats.std(x, ddof=1))
+        2.0
+    """
     samples, tree = _samples(x, axis, jnp.mean)
     return _results(samples, map(jnp.sqrt, _variances(samples, ddof, comm)), tree, keepdims)

@@ -1,5 +1,7 @@
 """The collectives, over pytrees."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import reductions, trees
 from rankwise._ops.reductions import OpLike
+from rankwise._ops.typing import HostArray, Tree
 from rankwise._primitives.call import Call, Origin, Type
 from rankwise._primitives.collectives import collective, result_shape
 
@@ -40,7 +43,7 @@ def agree(claim: str, group: Group) -> None:
     run(Kind.BCAST, claim, group, [jnp.zeros(0, np.uint8)], (), flags=native.UNLOGGED)
 
 
-def check_root(root: Any, group: Group) -> int:
+def check_root(root: int, group: Group) -> int:
     root = trees.static_int("root", root)
     if not 0 <= root < group.size:
         raise ValueError(
@@ -75,11 +78,34 @@ def _reduce(
 
 
 def allreduce(
-    x: Any, op: OpLike = "sum", *, replicated: bool = False, comm: CommLike = None
-) -> Any:
-    """The reduction over all ranks, bit for bit the same on each.
+    x: Tree | HostArray, op: OpLike = "sum", *, replicated: bool = False, comm: CommLike = None
+) -> Tree:
+    """Reduces `x` over all ranks, element by element, as `MPI_Allreduce` or `lax.psum`.
 
-    With `replicated=True`, derivatives count the result once and not once for each rank.
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
+        replicated: Whether derivatives count the result as one value, and not as one for each
+            rank. This is right only if all ranks go on to compute the same from it.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The reduction, shaped as `x` and bit for bit the same on every rank. Dtypes are kept, but
+        "sum" makes int32 of bool, "mean" makes floats of integers, and "any" and "all" give bool.
+
+    Derivative:
+        `jax.grad` differentiates the sum of all ranks' results, so a sum's transpose is an
+        `allreduce` too. With `replicated=True` the cotangent passes through with no communication.
+        "max" and "min" share the tangent evenly among ties. A user-defined op has no derivative.
+
+    Example, on two ranks:
+        >>> x = rw.rank() + 1.0
+        >>> print(rw.allreduce(x), rw.allreduce({"loss": x}, "mean")["loss"])
+        3.0 1.5
+        >>> print(jax.grad(rw.allreduce)(x))
+        2.0
+        >>> print(jax.grad(lambda x: rw.allreduce(x, replicated=True))(x))
+        1.0
     """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     name, once = "allreduce({})", bool(replicated)
@@ -87,8 +113,24 @@ def allreduce(
     return tree.unflatten(results)
 
 
-def shared(x: Any, *, comm: CommLike = None) -> Any:
-    """`x`, declared to be one value of which every rank holds a copy. Its cotangents are summed."""
+def shared(x: Tree | HostArray, *, comm: CommLike = None) -> Tree:
+    """Declares that `x` is one value, of which every rank holds a copy. It moves no data.
+
+    Args:
+        x: An array, a scalar or a pytree of them, equal on all ranks.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        `x`.
+
+    Derivative:
+        The ranks' cotangents are summed: its transpose is `allreduce(..., replicated=True)`.
+
+    Example, on two ranks:
+        >>> data = rw.rank() + 1.0
+        >>> print(jax.grad(lambda w: rw.shared(w) * data)(5.0))
+        3.0
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     if tracing.is_eager():
         return tree.unflatten(leaves)
@@ -96,23 +138,82 @@ def shared(x: Any, *, comm: CommLike = None) -> Any:
     return tree.unflatten(run(Kind.HOLD, "shared()", group, leaves, types, replicated=True))
 
 
-def bcast(x: Any, root: int = 0, *, comm: CommLike = None) -> Any:
-    """The root's `x`."""
+def bcast(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree:
+    """Copies the root's `x` to all ranks, as `MPI_Bcast`.
+
+    Args:
+        x: An array, a scalar or a pytree of them. The other ranks pass a placeholder with the same
+            structure, shapes and dtypes, and not `None`.
+        root: The rank whose values are sent.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The root's `x`.
+
+    Derivative:
+        Its transpose is `reduce`. Every rank has to take part, so `tie` a placeholder that does not
+        depend on what is being differentiated.
+
+    Example, on two ranks:
+        >>> x = jnp.array([4, 2]) if rw.rank() == 0 else jnp.zeros(2, int)
+        >>> print(rw.bcast(x))
+        [4 2]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root, types = check_root(root, group), trees.types_of(leaves)
     return tree.unflatten(run(Kind.BCAST, f"bcast(root={root})", group, leaves, types, root=root))
 
 
-def reduce(x: Any, op: OpLike = "sum", *, root: int = 0, comm: CommLike = None) -> Any:
-    """The reduction on the root, and zeros elsewhere."""
+def reduce(
+    x: Tree | HostArray, op: OpLike = "sum", *, root: int = 0, comm: CommLike = None
+) -> Tree:
+    """Reduces `x` over all ranks onto the root, as `MPI_Reduce`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
+        root: The rank that gets the reduction.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        What `allreduce` gives on the root, and zeros of that shape and dtype elsewhere.
+
+    Derivative:
+        A sum's transpose is `bcast`. For the other ops, see `allreduce`.
+
+    Example, on two ranks:
+        >>> print(rw.allgather(rw.reduce(rw.rank() + 1, root=1)))
+        [0 3]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root = check_root(root, group)
     name = f"reduce({{}}, root={root})"
     return tree.unflatten(_reduce(Kind.REDUCE, name, group, leaves, op, group.size, root=root))
 
 
-def prefix(x: Any, op: OpLike = "sum", *, exclusive: bool = False, comm: CommLike = None) -> Any:
-    """The reduction over ranks up to this one. If `exclusive`, rank 0 gets the op's identity."""
+def prefix(
+    x: Tree | HostArray, op: OpLike = "sum", *, exclusive: bool = False, comm: CommLike = None
+) -> Tree:
+    """Reduces `x` over the ranks up to this one, as `MPI_Scan` or `MPI_Exscan`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
+        exclusive: Whether this rank's own `x` is left out. Rank 0 then gets the identity of `op`,
+            so a user-defined op is refused.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The reduction, shaped as `x`, with the dtypes that `allreduce` gives.
+
+    Derivative:
+        A sum's transpose is a prefix sum in reverse rank order. For the other ops, see `allreduce`.
+
+    Example, on two ranks, which hold 3 and 5 rows:
+        >>> rows = [3, 5][rw.rank()]
+        >>> print(rw.allgather(rw.prefix(rows)), rw.allgather(rw.prefix(rows, exclusive=True)))
+        [3 8] [0 3]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     if exclusive and reductions.resolve(op).core == "user":
         raise ValueError(
@@ -128,7 +229,7 @@ def _move(x: jax.Array, source: int, destination: int) -> jax.Array:
     return x if source == destination else jnp.moveaxis(x, source, destination)
 
 
-def _to_cut(leaf: jax.Array, name: str, axis: int, tiled: bool, group: Group) -> int:
+def _split_axis(leaf: jax.Array, name: str, axis: int, tiled: bool, group: Group) -> int:
     """Checks that the ranks can each take a block along `axis`."""
     axis = trees.axis_in(name, axis, leaf.ndim, leaf)
     length = leaf.shape[axis]
@@ -143,8 +244,31 @@ def _to_cut(leaf: jax.Array, name: str, axis: int, tiled: bool, group: Group) ->
     return axis
 
 
-def allgather(x: Any, *, axis: int = 0, tiled: bool = False, comm: CommLike = None) -> Any:
-    """All ranks' `x`, stacked along a new `axis` or, if `tiled`, joined along that one."""
+def allgather(
+    x: Tree | HostArray, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
+) -> Tree:
+    """Gives every rank all ranks' `x`, as `MPI_Allgather` or `lax.all_gather`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        axis: The axis of the result along which the ranks' values lie.
+        tiled: Whether to concatenate along an existing axis, and not stack along a new one.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The values in rank order. By default the shape is `(size, *x.shape)`.
+
+    Derivative:
+        Its transpose is `reduce_scatter`.
+
+    Example, on two ranks:
+        >>> x = jnp.array([1, 2]) + 10 * rw.rank()
+        >>> print(rw.allgather(x))
+        [[ 1  2]
+         [11 12]]
+        >>> print(rw.allgather(x, tiled=True))
+        [ 1  2 11 12]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     axes = [trees.axis_in("axis", axis, leaf.ndim + (not tiled), leaf) for leaf in leaves]
     blocks = [
@@ -157,11 +281,36 @@ def allgather(x: Any, *, axis: int = 0, tiled: bool = False, comm: CommLike = No
 
 
 def reduce_scatter(
-    x: Any, op: OpLike = "sum", *, axis: int = 0, tiled: bool = False, comm: CommLike = None
-) -> Any:
-    """This rank's block along `axis` of the reduction, as `lax.psum_scatter`."""
+    x: Tree | HostArray,
+    op: OpLike = "sum",
+    *,
+    axis: int = 0,
+    tiled: bool = False,
+    comm: CommLike = None,
+) -> Tree:
+    """Reduces `x`, and scatters the result, as `MPI_Reduce_scatter_block` or `lax.psum_scatter`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
+        axis: The axis that is split among the ranks.
+        tiled: If false, `axis` has length `size` and is dropped. If true, its length is a multiple
+            of `size`, and each rank keeps an equal block of it.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        This rank's block of the reduction, with the dtypes that `allreduce` gives.
+
+    Derivative:
+        A sum's transpose is `allgather`. For the other ops, see `allreduce`.
+
+    Example, on two ranks, which pass `[1 2]` and `[10 20]`:
+        >>> y = rw.reduce_scatter(jnp.array([1, 2]) * 10 ** rw.rank())
+        >>> print(rw.allgather(y))
+        [11 22]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
-    axes = [_to_cut(leaf, "axis", axis, tiled, group) for leaf in leaves]
+    axes = [_split_axis(leaf, "axis", axis, tiled, group) for leaf in leaves]
     fronted = [_move(leaf, at, 0) for leaf, at in zip(leaves, axes, strict=True)]
     name, types = _with_axes("reduce_scatter", tiled, "{}", axis=axes), trees.types_of(leaves)
     results = _reduce(
@@ -173,11 +322,38 @@ def reduce_scatter(
 
 
 def alltoall(
-    x: Any, split_axis: int = 0, concat_axis: int = 0, *, tiled: bool = False, comm: CommLike = None
-) -> Any:
-    """Sends block `r` along `split_axis` to rank `r`, as `lax.all_to_all`."""
+    x: Tree | HostArray,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    *,
+    tiled: bool = False,
+    comm: CommLike = None,
+) -> Tree:
+    """Sends block `r` of `x` to rank `r`, as `MPI_Alltoall` or `lax.all_to_all`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        split_axis: The axis of `x` that is split into one block for each rank.
+        concat_axis: The axis of the result along which the received blocks lie.
+        tiled: If false, `split_axis` has length `size` and is dropped, and `concat_axis` is new. If
+            true, its length is a multiple of `size`, and the number of axes stays the same.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The blocks that the ranks sent to this one, in rank order.
+
+    Derivative:
+        Its transpose is `alltoall` with the two axes swapped.
+
+    Example, on two ranks, which hold a matrix by rows and then by columns:
+        >>> matrix = jnp.array([[1, 2], [3, 4]])
+        >>> column = rw.alltoall(matrix[rw.rank()])
+        >>> print(rw.allgather(column))
+        [[1 3]
+         [2 4]]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
-    splits = [_to_cut(leaf, "split_axis", split_axis, tiled, group) for leaf in leaves]
+    splits = [_split_axis(leaf, "split_axis", split_axis, tiled, group) for leaf in leaves]
     concats = [trees.axis_in("concat_axis", concat_axis, leaf.ndim, leaf) for leaf in leaves]
     fronted = [_move(leaf, at, 0) for leaf, at in zip(leaves, splits, strict=True)]
     name = _with_axes("alltoall", tiled, split_axis=splits, concat_axis=concats)
@@ -199,8 +375,25 @@ def _with_axes(name: str, tiled: bool, *arguments: str, **axes: list[int]) -> st
     return f"{name}({', '.join([*arguments, *shown, *['tiled=True'] * bool(tiled)])})"
 
 
-def gather(x: Any, root: int = 0, *, comm: CommLike = None) -> Any:
-    """All ranks' `x`, of shape `(size, *x.shape)` on the root and `(0, *x.shape)` elsewhere."""
+def gather(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree:
+    """Gives the root all ranks' `x`, as `MPI_Gather`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        root: The rank that receives.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        An array of shape `(size, *x.shape)` on the root, and of shape `(0, *x.shape)` elsewhere.
+
+    Derivative:
+        Its transpose is `scatter`.
+
+    Example, on two ranks:
+        >>> y = rw.gather(rw.rank() + 10)
+        >>> y.tolist() == ([10, 11] if rw.rank() == 0 else [])
+        True
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root, types = check_root(root, group), trees.types_of(leaves)
     blocks = [jnp.expand_dims(leaf, 0) for leaf in leaves]
@@ -209,8 +402,27 @@ def gather(x: Any, root: int = 0, *, comm: CommLike = None) -> Any:
     )
 
 
-def scatter(x: Any, root: int = 0, *, comm: CommLike = None) -> Any:
-    """Row `rank` of the root's `x`. Elsewhere only `x.shape[1:]` and the dtype are read."""
+def scatter(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree:
+    """Gives rank `r` row `r` of the root's `x`, as `MPI_Scatter`.
+
+    Args:
+        x: On the root, an array with one row for each rank, or a pytree of such. Elsewhere only the
+            structure, `x.shape[1:]` and the dtype are read, so it may have no rows.
+        root: The rank that sends.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        This rank's row, of shape `x.shape[1:]`.
+
+    Derivative:
+        Its transpose is `gather`. Every rank has to take part, so `tie` a placeholder that does not
+        depend on what is being differentiated.
+
+    Example, on two ranks:
+        >>> x = jnp.array([7, 9]) if rw.rank() == 0 else jnp.zeros(0, int)
+        >>> print(rw.allgather(rw.scatter(x)))
+        [7 9]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root = check_root(root, group)
     results = scatter_rows(f"scatter(root={root})", group, leaves, root, group.size, ())
@@ -247,7 +459,25 @@ def check_rows(leaves: Sequence[jax.Array], rows: int | None = None, reason: str
 
 
 def barrier(*, comm: CommLike = None) -> None:
-    """Returns when every rank has come here. Called eagerly, it flushes and blocks."""
+    """Waits until every rank has made this call, as `MPI_Barrier`.
+
+    Called eagerly, it completes this thread's pending calls and blocks. Inside `jit`, it holds back
+    the rankwise calls that follow it.
+
+    Args:
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        `None`.
+
+    Example, on two ranks, of which the second is late:
+        >>> import time
+        >>> time.sleep(0.05 * rw.rank())
+        >>> arrived = time.time()
+        >>> rw.barrier()
+        >>> time.time() >= max(rw.world().mpi.allgather(arrived))
+        True
+    """
     group = _comm.resolve(comm)
     call = Call(Kind.BARRIER, group.rank, group.size, "barrier()")
     collective(call, Origin(group.slot, sites.here()), np.zeros(0, np.uint8))

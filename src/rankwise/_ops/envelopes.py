@@ -1,6 +1,6 @@
 """Peers and tags. Static ones are checked here, and traced ones by the core when the call runs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,37 @@ from rankwise._comm import Group
 from rankwise._core import mpi_library, native
 from rankwise._jax import tracing
 from rankwise._ops import trees
+from rankwise._ops.typing import Peer, Tag
 
 _TAG_LIMIT_WITHOUT_MPI = 2**30 - 1
 
+Int32: TypeAlias = np.int32 | jax.Array  # Static, or traced.
+
 
 class Status(NamedTuple):
-    """Who sent a message, and with which tag."""
+    """The envelope of a received message, as in `MPI_Status`. See `recv(..., status=True)`.
+
+    Attributes:
+        source: The rank that sent it, as an int32 array.
+        tag: Its tag, as an int32 array.
+
+    Example, on two ranks:
+        >>> sending = rw.isend(1.0, 1 - rw.rank(), tag=7)
+        >>> _, status = rw.recv(0.0, rw.ANY_SOURCE, tag=rw.ANY_TAG, status=True)
+        >>> rw.wait(sending)
+        >>> print(rw.allgather(status.source), status.tag)
+        [1 0] 7
+    """
 
     source: jax.Array
     tag: jax.Array
 
 
 class Envelope(NamedTuple):
-    dest: Any
-    tag: Any
-    source: Any
-    recvtag: Any
+    dest: Int32
+    tag: Int32
+    source: Int32
+    recvtag: Int32
 
     def may_be_wild(self, *, if_traced: bool) -> bool:
         return any(
@@ -35,23 +50,23 @@ class Envelope(NamedTuple):
 
 
 def envelope(
-    group: Group, *, dest: Any = None, source: Any = None, tag: Any = 0, recvtag: Any = 0
+    group: Group, *, dest: Peer = None, source: Peer = None, tag: Tag = 0, recvtag: Tag = 0
 ) -> Envelope:
-    dest, source = _peer("dest", dest, group), _peer("source", source, group)
+    receiver, sender = _peer("dest", dest, group), _peer("source", source, group)
 
-    def checked_tag(value: Any, peer: Any, *, receives: bool) -> Any:
+    def checked_tag(value: Tag, peer: Int32, *, receives: bool) -> Int32:
         absent = not isinstance(peer, jax.Array) and peer == native.NO_PEER
         return np.int32(0) if absent else _tag(value, group, receives=receives)
 
     return Envelope(
-        dest,
-        checked_tag(tag, dest, receives=False),
-        source,
-        checked_tag(recvtag, source, receives=True),
+        receiver,
+        checked_tag(tag, receiver, receives=False),
+        sender,
+        checked_tag(recvtag, sender, receives=True),
     )
 
 
-def _integer(name: str, value: Any) -> Any:
+def _integer(name: str, value: Tag) -> int | jax.Array:
     if not isinstance(value, tracing.Tracer):
         return trees.static_int(name, value)
     if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
@@ -65,7 +80,7 @@ def _is_mpi_constant(value: int, name: str) -> bool:
     return mpi_library.running() and value == getattr(mpi_library.loaded(), name)
 
 
-def _peer(name: str, value: Any, group: Group) -> Any:
+def _peer(name: str, value: Peer, group: Group) -> Int32:
     value = native.NO_PEER if value is None else _integer(name, value)
     if not isinstance(value, int):
         if mpi_library.running():
@@ -83,7 +98,7 @@ def _peer(name: str, value: Any, group: Group) -> Any:
     return np.int32(value)
 
 
-def _tag(value: Any, group: Group, *, receives: bool) -> Any:
+def _tag(value: Tag, group: Group, *, receives: bool) -> Int32:
     value = _integer("tag", value)
     if not isinstance(value, int):
         return value

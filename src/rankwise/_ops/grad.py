@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,43 @@ from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import allreduce
 
+P = ParamSpec("P")
+
 
 def value_and_grad(
-    f: Callable[..., Any],
+    f: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
     local: bool = False,
     comm: CommLike = None,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """Like `jax.value_and_grad`, for the mean of `f` over ranks.
 
-    The gradient is by an argument of which all ranks hold the same copy or, with `local=True`, by
-    this rank's own part. `aux` stays local.
+    Args:
+        f: A function that returns a real scalar. It may communicate, but not through `rw.shared` or
+            `replicated=True`, which would count the ranks twice.
+        argnums: The position of the argument to differentiate by, or a sequence of positions.
+        has_aux: Whether `f` returns `(value, aux)`. `aux` is this rank's own, and is not averaged.
+        local: If false, all ranks hold the same copy of the argument, as with the parameters of a
+            model, and one allreduce averages the gradients. If true, it is this rank's own block.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        A function with the arguments of `f`, which returns `(mean, gradient)`, or with `has_aux`
+        `((mean, aux), gradient)`. Every rank has to call it.
+
+    Derivative:
+        The returned function can be differentiated again.
+
+    Example, on two ranks, which hold the targets 1 and 3:
+        >>> target = 1.0 + 2 * rw.rank()
+        >>> print(*rw.value_and_grad(lambda w: (w - target) ** 2)(0.0))
+        5.0 -4.0
     """
 
     @functools.wraps(f)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
         value, aux, gradient = _differentiate(f, argnums, has_aux, args, kwargs)
         if local:
             value, gradient = allreduce(value, "mean", comm=comm), _share(gradient, comm)
@@ -41,17 +61,41 @@ def value_and_grad(
 
 
 def grad(
-    f: Callable[..., Any],
+    f: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
     local: bool = False,
     comm: CommLike = None,
-) -> Callable[..., Any]:
-    """Like `jax.grad`, for the mean of `f` over ranks. See `value_and_grad`."""
+) -> Callable[P, Any]:
+    """Like `jax.grad`, for the mean of `f` over ranks.
+
+    `jax.grad` itself differentiates the sum of all ranks' `f` with respect to this rank's argument.
+
+    Args:
+        f: A function that returns a real scalar. It may communicate, but not through `rw.shared` or
+            `replicated=True`, which would count the ranks twice.
+        argnums: The position of the argument to differentiate by, or a sequence of positions.
+        has_aux: Whether `f` returns `(value, aux)`. `aux` is this rank's own, and is not averaged.
+        local: If false, all ranks hold the same copy of the argument, as with the parameters of a
+            model, and one allreduce averages the gradients. If true, it is this rank's own block.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        A function with the arguments of `f`, which returns the gradient, or with `has_aux`
+        `(gradient, aux)`. Every rank has to call it.
+
+    Derivative:
+        The returned function can be differentiated again.
+
+    Example, on two ranks, which hold the targets 1 and 3:
+        >>> target = 1.0 + 2 * rw.rank()
+        >>> print(rw.grad(lambda w: (w - target) ** 2)(0.0))
+        -4.0
+    """
 
     @functools.wraps(f)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
         _, aux, gradient = _differentiate(f, argnums, has_aux, args, kwargs)
         gradient = _share(gradient, comm) if local else allreduce(gradient, "mean", comm=comm)
         return (gradient, aux) if has_aux else gradient
@@ -66,14 +110,15 @@ def _share(gradient: Any, comm: CommLike) -> Any:
 
 def _differentiate(
     f: Callable[..., Any],
-    argnums: Any,
+    argnums: int | Sequence[int],
     has_aux: bool,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Any, Any, Any]:
     """This rank's value and aux, and the gradient of the sum over ranks by this rank's copy."""
     several = isinstance(argnums, Sequence)
-    chosen = [trees.static_int("argnums", index) for index in (argnums if several else [argnums])]
+    positions = argnums if isinstance(argnums, Sequence) else [argnums]
+    chosen = [trees.static_int("argnums", index) for index in positions]
     if not all(-len(args) <= index < len(args) for index in chosen):
         raise TypeError(
             f"rankwise: argnums={argnums} but f got {len(args)} positional arguments. Pass the "

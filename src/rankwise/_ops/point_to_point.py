@@ -1,7 +1,11 @@
 """Blocking messages between two ranks, over pytrees."""
 
+from __future__ import annotations
+
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import jax
 
 from rankwise import _comm
 from rankwise._comm import CommLike
@@ -11,6 +15,7 @@ from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import run
 from rankwise._ops.envelopes import Status, envelope
+from rankwise._ops.typing import HostArray, Peer, Tag, Template, Tree
 from rankwise._primitives import anchors, messages
 from rankwise._primitives.call import Call, Origin
 
@@ -22,15 +27,15 @@ ANY_TAG = native.ANY_TAG
 
 
 def transfer(
-    x: Any,
-    like: Any,
+    x: object,
+    like: object,
     *,
-    dest: Any = None,
-    source: Any = None,
-    tag: Any = 0,
-    recvtag: Any = 0,
+    dest: Peer = None,
+    source: Peer = None,
+    tag: Tag = 0,
+    recvtag: Tag = 0,
     comm: CommLike = None,
-    fill: "MPI.Status | None" = None,
+    fill: MPI.Status | None = None,
 ) -> tuple[Any, Status]:
     """`sendrecv` with the status of what was received. The core writes `fill` as the call runs."""
     if fill is not None and tracing.is_eager():
@@ -48,8 +53,15 @@ def transfer(
 
 
 def _transfer(
-    x: Any, like: Any, dest: Any, source: Any, tag: Any, recvtag: Any, comm: CommLike, fill: int = 0
-) -> tuple[Any, Any]:
+    x: object,
+    like: object,
+    dest: Peer,
+    source: Peer,
+    tag: Tag,
+    recvtag: Tag,
+    comm: CommLike,
+    fill: int = 0,
+) -> tuple[Any, jax.Array]:
     group = _comm.resolve(comm)
     peers = envelope(group, dest=dest, source=source, tag=tag, recvtag=recvtag)
     sent = [trees.key_data(leaf) for leaf in trees.flatten(x)[0]]
@@ -66,41 +78,185 @@ def _transfer(
         object=fill,
     )
     origin = Origin(group.slot, sites.here())
-    *arrived, receipt = messages.transfer(call, origin, *peers, *sent, *anchors.anchors(*wanted))
+    *arrived, status_array = messages.transfer(
+        call, origin, *peers, *sent, *anchors.anchors(*wanted)
+    )
     dtypes = [leaf.dtype for leaf in leaves]
-    return tree.unflatten(map(trees.restore_key, arrived, dtypes)), receipt
+    return tree.unflatten(map(trees.restore_key, arrived, dtypes)), status_array
 
 
+@overload
 def sendrecv(
-    x: Any,
+    x: Tree | HostArray,
     *,
-    dest: Any,
-    source: Any,
-    like: Any = None,
-    tag: Any = 0,
-    recvtag: Any = None,
+    dest: Peer,
+    source: Peer,
+    like: None = None,
+    tag: Tag = 0,
+    recvtag: Tag | None = None,
+    comm: CommLike = None,
+) -> Tree: ...
+@overload
+def sendrecv(
+    x: object,
+    *,
+    dest: Peer,
+    source: Peer,
+    like: Tree | Template,
+    tag: Tag = 0,
+    recvtag: Tag | None = None,
+    comm: CommLike = None,
+) -> Tree: ...
+def sendrecv(
+    x: object,
+    *,
+    dest: Peer,
+    source: Peer,
+    like: object = None,
+    tag: Tag = 0,
+    recvtag: Tag | None = None,
     comm: CommLike = None,
 ) -> Any:
-    """Sends `x` to `dest`, and receives something shaped as `like` (default: `x`) from `source`."""
+    """Sends one message and receives another, with no risk of deadlock, as `MPI_Sendrecv`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, which travels as one message.
+        dest: The rank to send to. It may be traced. `None` or `MPI.PROC_NULL` sends nothing.
+        source: The rank to receive from, or `rw.ANY_SOURCE`. It may be traced. With `None` or
+            `MPI.PROC_NULL`, the result is zeros.
+        like: An array, a `jax.ShapeDtypeStruct` or a pytree of them, with the shapes and dtypes of
+            the message. It is not a shape: `(2, 1)` is a pytree of two integer scalars.
+            The default is `x`.
+        tag: The tag to send with. It may be traced.
+        recvtag: The tag to match, or `rw.ANY_TAG`. The default is `tag`.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The received message, shaped as `like`. A message of another size is an error.
+
+    Derivative:
+        Its transpose is `sendrecv` with the peers and tags swapped.
+
+    Example, on two ranks:
+        >>> other = 1 - rw.rank()
+        >>> print(rw.allgather(rw.sendrecv(rw.rank() + 10, dest=other, source=other)))
+        [11 10]
+    """
     like, recvtag = x if like is None else like, tag if recvtag is None else recvtag
     return _transfer(x, like, dest, source, tag, recvtag, comm)[0]
 
 
-def send(x: Any, dest: Any, *, tag: Any = 0, comm: CommLike = None) -> None:
-    """Sends `x` to `dest` as one message."""
+def send(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> None:
+    """Sends `x` to another rank, as `MPI_Send`.
+
+    It may block until the matching receive is posted, unless `dest` is this rank. So where two
+    ranks send to each other, use `sendrecv` or `isend`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, which travels as one message.
+        dest: The rank to send to. It may be traced. `None` or `MPI.PROC_NULL` sends nothing.
+        tag: A non-negative int. It may be traced.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        `None`.
+
+    Derivative:
+        Its transpose receives the cotangent of `x` from `dest`.
+
+    Example, on two ranks:
+        >>> y = 0.0
+        >>> if rw.rank() == 0:
+        ...     rw.send(2.5, dest=1)
+        ... else:
+        ...     y = rw.recv(0.0, source=0)
+        >>> print(rw.allgather(y))
+        [0.  2.5]
+    """
     _transfer(x, None, dest, None, tag, 0, comm)
 
 
+@overload
 def recv(
-    like: Any, source: Any, *, tag: Any = 0, status: bool = False, comm: CommLike = None
+    like: Tree | Template,
+    source: Peer,
+    *,
+    tag: Tag = 0,
+    status: Literal[False] = False,
+    comm: CommLike = None,
+) -> Tree: ...
+@overload
+def recv(
+    like: Tree | Template,
+    source: Peer,
+    *,
+    tag: Tag = 0,
+    status: Literal[True],
+    comm: CommLike = None,
+) -> tuple[Tree, Status]: ...
+@overload
+def recv(
+    like: object, source: Peer, *, tag: Tag = 0, status: bool, comm: CommLike = None
+) -> Any: ...
+def recv(
+    like: object, source: Peer, *, tag: Tag = 0, status: bool = False, comm: CommLike = None
 ) -> Any:
-    """Receives something shaped as `like`. With `status=True`, returns `(y, status)`."""
-    y, receipt = _transfer(None, like, None, source, 0, tag, comm)
-    return (y, Status(*receipt)) if status else y
+    """Receives a message into a new array, as `MPI_Recv`.
+
+    Args:
+        like: An array, a `jax.ShapeDtypeStruct` or a pytree of them, with the shapes and dtypes of
+            the message. It is not a shape: `(2, 1)` is a pytree of two integer scalars.
+        source: The rank to receive from, or `rw.ANY_SOURCE`. It may be traced. With `None` or
+            `MPI.PROC_NULL`, the result is zeros.
+        tag: The tag to match, or `rw.ANY_TAG`. It may be traced.
+        status: Whether the result comes with a `Status`.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The message `y`, shaped as `like`, or `(y, status)`. A message of another size is an error.
+
+    Derivative:
+        Its transpose sends the cotangent back to the rank that sent. JAX differentiates the call
+        only if `like` depends on what is being differentiated: see `tie`.
+
+    Example, on two ranks:
+        >>> y = jnp.zeros(2, int)
+        >>> if rw.rank() == 0:
+        ...     rw.send(jnp.array([4, 2]), dest=1, tag=5)
+        ... else:
+        ...     y = rw.recv(y, source=0, tag=5)
+        >>> print(rw.allgather(y))
+        [[0 0]
+         [4 2]]
+    """
+    y, status_array = _transfer(None, like, None, source, 0, tag, comm)
+    return (y, Status(*status_array)) if status else y
 
 
-def shift(x: Any, offset: int = 1, *, periodic: bool = True, comm: CommLike = None) -> Any:
-    """Rank `r` gets the `x` of rank `r - offset`, or zeros if there is none. Collective."""
+def shift(
+    x: Tree | HostArray, offset: int = 1, *, periodic: bool = True, comm: CommLike = None
+) -> Tree:
+    """Passes `x` along the ranks: rank `r` sends to `r + offset`, and receives from `r - offset`.
+
+    It is collective, and never matches a `recv`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        offset: The distance, which may be negative. It is static, and the same on all ranks.
+        periodic: Whether the ranks form a ring. If not, a rank without a source gets zeros.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The `x` of rank `r - offset`.
+
+    Derivative:
+        Its transpose is the shift by `-offset`.
+
+    Example, on two ranks:
+        >>> x = rw.rank() + 10
+        >>> print(rw.allgather(rw.shift(x)), rw.allgather(rw.shift(x, periodic=False)))
+        [11 10] [ 0 10]
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     offset = trees.static_int("offset", offset)
     if periodic:
@@ -116,10 +272,31 @@ def shift(x: Any, offset: int = 1, *, periodic: bool = True, comm: CommLike = No
     )
 
 
-def tie(x: Any, anchor: Any, *, comm: CommLike = None) -> Any:
-    """`x`, counted by autodiff and by vmap as depending on `anchor`. It does not communicate.
+def tie(x: Tree | Template, anchor: object, *, comm: CommLike = None) -> Tree:
+    """Makes `x` depend on `anchor` for autodiff and `vmap`. It does not communicate.
 
-    A rank whose operand is a mere placeholder uses it to take part in a derivative.
+    JAX differentiates or batches a call only if an operand calls for it, and decides that on each
+    rank alone. A rank whose operand is a placeholder uses `tie` to take part with the others.
+
+    Args:
+        x: The placeholder: an array, a scalar, a `jax.ShapeDtypeStruct` or a pytree of them.
+        anchor: A pytree that depends on what is being differentiated or mapped.
+        comm: Only checked, and accepted so that every call takes it.
+
+    Returns:
+        `x`, with zeros for a `jax.ShapeDtypeStruct`.
+
+    Derivative:
+        The identity with respect to `x`, and zero with respect to `anchor`.
+
+    Example, on two ranks, where the result of rank 1 is 3 times the `w` of rank 0:
+        >>> def stage(w):
+        ...     if rw.rank() == 0:
+        ...         rw.send(w, dest=1)
+        ...         return 0.0
+        ...     return 3 * rw.recv(rw.tie(0.0, w), source=0)
+        >>> print(rw.allgather(jax.grad(stage)(1.0)))
+        [3. 0.]
     """
     _comm.resolve(comm)
     leaves, tree = trees.flatten(x, "like")

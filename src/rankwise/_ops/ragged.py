@@ -1,5 +1,7 @@
 """Collectives in which ranks have different numbers of rows."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import check_root, check_rows, run, scatter_rows
+from rankwise._ops.typing import Counts, HostArray, Tree
 from rankwise._primitives import collectives
 from rankwise._primitives.call import Call, Origin
 
@@ -39,7 +42,7 @@ def _shown(counts: tuple[int, ...]) -> str:
     return f"counts=[{', '.join(map(str, counts[:8]))}{', ...' * (len(counts) > 8)}]"
 
 
-def _join(kind: Kind, name: str, x: Any, counts: Any, group: Group, root: int = 0) -> Any:
+def _join(kind: Kind, name: str, x: object, counts: Counts, group: Group, root: int = 0) -> Any:
     (leaves, tree), counts = trees.flatten(x), _static_counts(counts, group)
     rows = counts[group.rank]
     check_rows(leaves, rows, f"{_shown(counts)} gives rank {group.rank}")
@@ -49,20 +52,78 @@ def _join(kind: Kind, name: str, x: Any, counts: Any, group: Group, root: int = 
     )
 
 
-def allgatherv(x: Any, counts: Any, *, comm: CommLike = None) -> Any:
-    """All ranks' rows, joined along axis 0. Rank `r` has `counts[r]` of them."""
+def allgatherv(x: Tree | HostArray, counts: Counts, *, comm: CommLike = None) -> Tree:
+    """Gives every rank all ranks' rows, where their numbers differ, as `MPI_Allgatherv`.
+
+    Args:
+        x: An array with `counts[rank]` rows, or a pytree of such. Its other axes and its dtype are
+            the same on all ranks.
+        counts: Each rank's number of rows, which may be zero. Static, and the same on all ranks.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        The `sum(counts)` rows, concatenated along axis 0 in rank order.
+
+    Derivative:
+        Its transpose sums the ranks' cotangents, and gives each rank its own rows of that.
+
+    Example, on two ranks:
+        >>> counts = [1, 3]
+        >>> print(rw.allgatherv(jnp.full(counts[rw.rank()], rw.rank()), counts))
+        [0 1 1 1]
+    """
     return _join(Kind.ALLGATHER, "allgatherv({})", x, counts, _comm.resolve(comm))
 
 
-def gatherv(x: Any, counts: Any, root: int = 0, *, comm: CommLike = None) -> Any:
-    """All ranks' rows on the root, and no rows elsewhere. Rank `r` has `counts[r]` of them."""
+def gatherv(x: Tree | HostArray, counts: Counts, root: int = 0, *, comm: CommLike = None) -> Tree:
+    """Gives the root all ranks' rows, where their numbers differ, as `MPI_Gatherv`.
+
+    Args:
+        x: An array with `counts[rank]` rows, or a pytree of such. Its other axes and its dtype are
+            the same on all ranks.
+        counts: Each rank's number of rows, which may be zero. Static, and the same on all ranks.
+        root: The rank that receives.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        On the root, the `sum(counts)` rows in rank order. Elsewhere, an array with no rows.
+
+    Derivative:
+        Its transpose is `scatterv`.
+
+    Example, on two ranks:
+        >>> counts = [1, 3]
+        >>> y = rw.gatherv(jnp.full(counts[rw.rank()], rw.rank()), counts)
+        >>> y.tolist() == ([0, 1, 1, 1] if rw.rank() == 0 else [])
+        True
+    """
     group = _comm.resolve(comm)
     root = check_root(root, group)
     return _join(Kind.GATHER, f"gatherv({{}}, root={root})", x, counts, group, root)
 
 
-def scatterv(x: Any, counts: Any, root: int = 0, *, comm: CommLike = None) -> Any:
-    """This rank's `counts[rank]` rows of the root's `x`. Elsewhere the rows of `x` are not read."""
+def scatterv(x: Tree | HostArray, counts: Counts, root: int = 0, *, comm: CommLike = None) -> Tree:
+    """Splits the root's rows among the ranks in unequal blocks, as `MPI_Scatterv`.
+
+    Args:
+        x: On the root, an array with `sum(counts)` rows, or a pytree of such. Elsewhere only the
+            structure, `x.shape[1:]` and the dtype are read, so it may have no rows.
+        counts: Each rank's number of rows, which may be zero. Static, and the same on all ranks.
+        root: The rank that sends.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        This rank's `counts[rank]` rows.
+
+    Derivative:
+        Its transpose is `gatherv`. Every rank has to take part, so `tie` a placeholder that does
+        not depend on what is being differentiated.
+
+    Example, on two ranks:
+        >>> x = jnp.array([5, 6, 7]) if rw.rank() == 0 else jnp.zeros(0, int)
+        >>> rw.scatterv(x, [1, 2]).tolist() == [[5], [6, 7]][rw.rank()]
+        True
+    """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root, counts = check_root(root, group), _static_counts(counts, group)
     name = f"scatterv({_shown(counts)}, root={root})"
@@ -70,12 +131,33 @@ def scatterv(x: Any, counts: Any, root: int = 0, *, comm: CommLike = None) -> An
 
 
 def alltoallv(
-    x: Any, counts: Any, *, capacity: int, comm: CommLike = None
-) -> tuple[Any, jax.Array]:
-    """Sends `counts[r]` rows to rank `r`, and returns `(y, received)`.
+    x: Tree | HostArray, counts: Counts, *, capacity: int, comm: CommLike = None
+) -> tuple[Tree, jax.Array]:
+    """Sends `counts[r]` rows to rank `r`, as `MPI_Alltoallv`. Only senders give counts.
 
-    The rows of `x` are grouped by destination, and any left over are padding. `y` has `capacity`
-    rows: those received, grouped by source, then zeros. `counts` may be traced.
+    Args:
+        x: An array, or a pytree of arrays with equally many rows. The rows are grouped by
+            destination, and any beyond `sum(counts)` are padding.
+        counts: How many rows this rank sends to each rank. It may be traced.
+        capacity: The static number of rows of the result. If more arrive on any rank, the call
+            fails on every rank.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Returns:
+        `(y, received)`. `y` has `capacity` rows: those received, grouped by source, then zeros.
+        `received[r]` is the number that came from rank `r`.
+
+    Derivative:
+        Its transpose sends each row's cotangent back to where the row came from.
+
+    Example, on two ranks, each of which sends one row to rank 0 and two to rank 1:
+        >>> x = jnp.array([1, 2, 3]) + 10 * rw.rank()
+        >>> y, received = rw.alltoallv(x, [1, 2], capacity=4)
+        >>> print(rw.allgather(y))
+        [[ 1 11  0  0]
+         [ 2  3 12 13]]
+        >>> rw.allgather(received).tolist()
+        [[1, 1], [2, 2]]
     """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     capacity = trees.static_int("capacity", capacity)

@@ -1,7 +1,7 @@
 """The `op` argument: what it may be, and what it does to dtypes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ class Op(NamedTuple):
             return leaf.astype(wire_dtype(dtype, Kind.ALLREDUCE))  # So that it rounds only once.
         return leaf
 
-    def finish(self, result: jax.Array, dtype: Any, count: int) -> jax.Array:
+    def finish(self, result: jax.Array, dtype: np.dtype, count: int) -> jax.Array:
         """`dtype` is that of the user's leaf, and `count` the number of ranks reduced."""
         if self.name == "mean":
             if not jnp.issubdtype(dtype, jnp.inexact):
@@ -49,7 +49,7 @@ class Op(NamedTuple):
         for dtype in {leaf.dtype for leaf in leaves}:
             self._check(dtype)
 
-    def _check(self, dtype: Any) -> None:
+    def _check(self, dtype: np.dtype) -> None:
         if trees.is_key(dtype):
             remedy = "Keys can only be moved: use rw.bcast or rw.random.key"
         elif self.core in ("max", "min") and dtype.kind == "c":
@@ -79,7 +79,7 @@ _PREDEFINED = {
 }
 
 
-def resolve(op: Any) -> Op:
+def resolve(op: OpLike) -> Op:
     if isinstance(op, str) and op in _NAMED:
         return _NAMED[op]
     mpi, shown = mpi_library.loaded(), repr(op)

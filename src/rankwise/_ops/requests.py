@@ -1,5 +1,7 @@
 """Non-blocking calls, over pytrees."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from rankwise._core.native import Kind
 from rankwise._ops import reductions, trees
 from rankwise._ops.envelopes import Envelope, Status, envelope
 from rankwise._ops.reductions import OpLike
+from rankwise._ops.typing import Peer, Tag
 from rankwise._primitives import anchors, fusion, requests
 from rankwise._primitives.call import Call, Origin, Type
 
@@ -25,7 +28,7 @@ class _Spec(NamedTuple):
 
     calls: tuple[Call, ...]  # One for each handle.
     slot: int
-    tree: Any
+    tree: jax.tree_util.PyTreeDef
     types: tuple[Type, ...]  # Of the user's leaves.
     status: bool = False
     op: reductions.Op | None = None
@@ -34,16 +37,29 @@ class _Spec(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Request:
-    """A call that is under way. It is a pytree, and the core owns its buffer. Pass it to `wait`."""
+    """A non-blocking call in progress, as `MPI_Request`. Pass it to `wait` exactly once.
 
-    def __init__(self, spec: _Spec, peers: Envelope, handles: list[Any], order: int = 0) -> None:
+    `isend`, `irecv` and `iallreduce` make one. It is a pytree, so it can cross `jit`, be a loop's
+    carry, or be stacked by `vmap` or `scan`. rankwise owns its buffer until the `wait`.
+
+    Example, on two ranks:
+        >>> request = rw.jit(rw.iallreduce)(rw.rank() + 1.0)
+        >>> request
+        Request(iallreduce(sum) of float32[])
+        >>> print(rw.wait(request))
+        3.0
+    """
+
+    def __init__(
+        self, spec: _Spec, peers: Envelope, handles: list[jax.Array], order: int = 0
+    ) -> None:
         self._spec, self._peers, self._handles, self._order = spec, peers, handles, order
 
     def tree_flatten(self) -> tuple[Any, _Spec]:
         return (self._peers, self._handles), self._spec
 
     @classmethod
-    def tree_unflatten(cls, spec: _Spec, children: Any) -> "Request":
+    def tree_unflatten(cls, spec: _Spec, children: Any) -> Request:
         return cls(spec, *children)
 
     def __repr__(self) -> str:
@@ -51,7 +67,7 @@ class Request:
 
 
 def _start_message(
-    kind: Kind, name: str, x: Any, group: Group, peers: Envelope, status: bool
+    kind: Kind, name: str, x: object, group: Group, peers: Envelope, status: bool
 ) -> Request:
     leaves, tree = trees.flatten(x, "x" if kind == Kind.ISEND else "like")
     data = [trees.key_data(leaf) for leaf in leaves]
@@ -63,8 +79,30 @@ def _start_message(
     return Request(spec, peers, list(handles), next(_started))
 
 
-def isend(x: Any, dest: Any, *, tag: Any = 0, comm: CommLike = None) -> Request:
-    """Starts a `send`."""
+def isend(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> Request:
+    """Starts a `send` and reorder at once, as `MPI_Isend`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, which travels as one message.
+        dest: The rank to send to. It may be traced. `None` or `MPI.PROC_NULL` sends nothing.
+        tag: A non-negative int. It may be traced.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Reorder:
+        A `Request`, for which `wait` reorder `None`.
+
+    Derivative:
+        That of `send`. Starting and waiting are each other's transposes, so the backward pass
+        overlaps too. Wait for messages with the same peer and tag in the order of their starts.
+
+    Example, on two ranks:
+        >>> other = 1 - rw.rank()
+        >>> sending = rw.isend(rw.rank() + 10, other)
+        >>> y = rw.recv(0, other)
+        >>> rw.wait(sending)
+        >>> print(rw.allgather(y))
+        [11 10]
+    """
     group = _comm.resolve(comm)
     return _start_message(
         Kind.ISEND, "isend()", x, group, envelope(group, dest=dest, tag=tag), False
@@ -72,18 +110,62 @@ def isend(x: Any, dest: Any, *, tag: Any = 0, comm: CommLike = None) -> Request:
 
 
 def irecv(
-    like: Any, source: Any, *, tag: Any = 0, status: bool = False, comm: CommLike = None
+    like: object, source: Peer, *, tag: Tag = 0, status: bool = False, comm: CommLike = None
 ) -> Request:
-    """Starts a `recv`."""
+    """Starts a `recv` and reorder at once, as `MPI_Irecv`.
+
+    Args:
+        like: An array, a `jax.ShapeDtypeStruct` or a pytree of them, with the shapes and dtypes of
+            the message. It is not a shape: `(2, 1)` is a pytree of two integer scalars.
+        source: The rank to receive from, or `rw.ANY_SOURCE`. It may be traced. With `None` or
+            `MPI.PROC_NULL`, the result is zeros.
+        tag: The tag to match, or `rw.ANY_TAG`. It may be traced.
+        status: Whether the result comes with a `Status`.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Reorder:
+        A `Request`, for which `wait` reorder the message `y`, or `(y, status)`.
+
+    Derivative:
+        That of `recv`, but refused with `rw.ANY_SOURCE` or `rw.ANY_TAG`. Wait for messages with the
+        same peer and tag in the order of their starts.
+
+    Example, on two ranks:
+        >>> other = 1 - rw.rank()
+        >>> receiving = rw.irecv(0, other)
+        >>> rw.send(rw.rank() + 10, other)
+        >>> print(rw.allgather(rw.wait(receiving)))
+        [11 10]
+    """
     group = _comm.resolve(comm)
     peers = envelope(group, source=source, recvtag=tag)
     return _start_message(Kind.IRECV, "irecv()", like, group, peers, bool(status))
 
 
 def iallreduce(
-    x: Any, op: OpLike = "sum", *, replicated: bool = False, comm: CommLike = None
+    x: object, op: OpLike = "sum", *, replicated: bool = False, comm: CommLike = None
 ) -> Request:
-    """Starts an `allreduce`."""
+    """Starts an `allreduce` and reorder at once, as `MPI_Iallreduce`.
+
+    Args:
+        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
+        replicated: Whether derivatives count the result as one value: see `allreduce`.
+        comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
+
+    Reorder:
+        A `Request`, for which `wait` reorder what `allreduce` would.
+
+    Derivative:
+        That of `allreduce`. Starting and waiting are each other's transposes, so the backward pass
+        overlaps too.
+
+    Example, on two ranks:
+        >>> largest = rw.iallreduce(rw.rank() + 1.0, "max")
+        >>> squares = jnp.arange(3.0) ** 2  # Computed while the reduction is in progress.
+        >>> print(squares / rw.wait(largest))
+        [0.  0.5 2. ]
+    """
     group, (leaves, tree), how = _comm.resolve(comm), trees.flatten(x), reductions.resolve(op)
     how.check(leaves)
     groups = trees.by_dtype([leaf.dtype for leaf in leaves])
@@ -112,8 +194,25 @@ def iallreduce(
     return Request(spec, peers, handles, next(_started))
 
 
-def wait(request: Any, *, comm: CommLike = None) -> Any:
-    """Completes a request, or any pytree of them, and returns what each call would have."""
+def wait(request: object, *, comm: CommLike = None) -> Any:
+    """Completes non-blocking calls, as `MPI_Wait` or `MPI_Waitall`.
+
+    Args:
+        request: A `Request`, or any pytree of them.
+        comm: Only checked, since each request knows its communicator.
+
+    Reorder:
+        The same pytree, with each request replaced by its result. That of an `isend` is `None`.
+
+    Derivative:
+        Its transpose starts the reverse transfer, which the transpose of the start completes.
+
+    Example, on two ranks:
+        >>> other = 1 - rw.rank()
+        >>> y, _ = rw.wait([rw.irecv(0, other), rw.isend(rw.rank() + 10, other)])
+        >>> print(rw.allgather(y))
+        [11 10]
+    """
     _comm.resolve(comm)  # Each request knows its own.
     tree: Any
     found, tree = jax.tree.flatten(request, is_leaf=lambda node: isinstance(node, Request))
@@ -124,8 +223,8 @@ def wait(request: Any, *, comm: CommLike = None) -> Any:
                 "no request. Pass what isend, irecv or iallreduce returned."
             )
     # The order of starting, where it is known, is one that a backward pass can retrace.
-    turns = sorted(range(len(found)), key=lambda index: found[index]._order)
-    results = {index: _wait(found[index]) for index in turns}
+    order = sorted(range(len(found)), key=lambda index: found[index]._order)
+    results = {index: _wait(found[index]) for index in order}
     return tree.unflatten(results[index] for index in range(len(found)))
 
 
@@ -152,6 +251,6 @@ def _wait(request: Request) -> Any:
         return spec.tree.unflatten(leaves)
     if spec.calls[0].kind == Kind.ISEND:
         return None
-    *data, receipt = arrived[0]
+    *data, status = arrived[0]
     y = spec.tree.unflatten(map(trees.restore_key, data, [dtype for dtype, _ in spec.types]))
-    return (y, Status(receipt[..., 0], receipt[..., 1])) if spec.status else y
+    return (y, Status(status[..., 0], status[..., 1])) if spec.status else y

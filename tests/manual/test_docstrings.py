@@ -1,0 +1,50 @@
+"""Every public name has a docstring that names its arguments, and whose example runs."""
+
+import doctest
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import rankwise as rw
+
+
+def public(namespace, prefix):
+    """The functions, classes, methods and properties that a user can reach, with their names."""
+    for name in namespace.__all__:
+        member = getattr(namespace, name)
+        if inspect.ismodule(member):
+            yield from public(member, f"{prefix}.{name}")
+        elif callable(member):
+            yield f"{prefix}.{name}", member
+        if inspect.isclass(member):
+            for attribute, value in vars(member).items():
+                is_code = inspect.isfunction(value) or isinstance(value, property)
+                if is_code and not attribute.startswith(("_", "tree_")):
+                    yield f"{prefix}.{name}.{attribute}", value
+
+
+PUBLIC = dict(public(rw, "rw"))
+
+
+@pytest.mark.ranks(2)
+def test_examples_give_what_they_show():
+    runner, report = doctest.DocTestRunner(), []
+    for name, member in PUBLIC.items():
+        names = {"jax": jax, "jnp": jnp, "rw": rw}
+        test = doctest.DocTestParser().get_doctest(member.__doc__ or "", names, name, None, None)
+        runner.run(test, out=report.append)
+    assert not runner.failures, "".join(report)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring_is_complete(name):
+    member = PUBLIC[name]
+    text = member.__doc__ or ""
+    assert doctest.DocTestParser().get_examples(text), "It has no >>> example."
+    if isinstance(member, property) or name == "rw.Request":  # No user constructs a request.
+        return
+    for argument in inspect.signature(member).parameters.keys() - {"self"}:
+        assert re.search(rf"^ +\**(\w+, )*{argument}(, \w+)*: ", text, re.M), argument
