@@ -83,7 +83,7 @@ def _synchronise(group: Group, description: str) -> None:
     tokens.take_turns([group.slot])
     kind, what = native.Kind.BARRIER, sites.signature(description)
     try:
-        native.execute(native.Fields(kind, group.slot, sites.here(), what, native.CHECKED))
+        native.execute(native.CallHeader(kind, group.slot, sites.here(), what, native.CHECKED))
     except RuntimeError as error:
         tokens.note_seen(str(error))
         raise

@@ -89,7 +89,7 @@ def test_sizes_around_the_pieces(items):
     assert_same(x, rows[r])
 
 
-@pytest.mark.ranks(4, env=[{"_RANKWISE_MOST_ITEMS": "1000", **env} for env in TRANSPORTS])
+@pytest.mark.ranks(4, env=[{"_RANKWISE_MAX_COUNT": "1000", **env} for env in TRANSPORTS])
 @pytest.mark.parametrize("items", [249, 2501, 70_001])
 def test_four_ranks_and_counts_beyond_mpis_limit(items):
     test_sizes_around_the_pieces(items)

@@ -119,7 +119,7 @@ def test_two_threads_at_once_on_a_communicator_are_refused():
     if rw.rank() == 0:
         thread = threading.Thread(target=rw.barrier, kwargs={"comm": comm})
         thread.start()
-        while not any(a.phase == native.Phase.COLLECTIVE for a in native.activities()):
+        while not any(a.phase == native.Phase.COLLECTIVE for a in native.thread_states()):
             time.sleep(0.01)
         with pytest.raises(Failure, match="another thread is in a collective"):
             rw.allreduce(1, comm=comm).block_until_ready()

@@ -11,7 +11,7 @@ from ranks_data import assert_same, everyones
 
 import rankwise as rw
 
-FOUR = pytest.mark.ranks(4, env=[{"_RANKWISE_MOST_ITEMS": "1000", **env} for env in TRANSPORTS])
+FOUR = pytest.mark.ranks(4, env=[{"_RANKWISE_MAX_COUNT": "1000", **env} for env in TRANSPORTS])
 SHAPES = {1: [(1,), (1, 1)], 4: [(4,), (2, 2), (1, 4), (2, 1, 2)]}
 
 

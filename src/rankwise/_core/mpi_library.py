@@ -148,7 +148,7 @@ def _abi(mpi: Any) -> Any:
             mpi.ERR_TRUNCATE,
             *(item.handle for item in handles),
             # The tests lower this, to reach the code for huge buffers with small ones.
-            int(os.environ.get("_RANKWISE_MOST_ITEMS", 2**31 - 1)),
+            int(os.environ.get("_RANKWISE_MAX_COUNT", 2**31 - 1)),
             node().leader,
             node().crowded,
             settings.flag("RANKWISE_SHM", True),

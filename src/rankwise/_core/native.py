@@ -25,7 +25,7 @@ class Kind(enum.IntEnum):
     ALLTOALLV = enum.auto()
     PERMUTE = enum.auto()
     IALLREDUCE = enum.auto()
-    TRANSFER = enum.auto()  # From here on, a call is not collective.
+    SENDRECV = enum.auto()  # From here on, a call is not collective.
     ISEND = enum.auto()
     IRECV = enum.auto()
     HOLD = enum.auto()
@@ -33,7 +33,11 @@ class Kind(enum.IntEnum):
 
     @property
     def is_collective(self) -> bool:
-        return self not in (Kind.TRANSFER, Kind.ISEND, Kind.IRECV, Kind.HOLD, Kind.WAIT)
+        return self not in (Kind.SENDRECV, Kind.ISEND, Kind.IRECV, Kind.HOLD, Kind.WAIT)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.name in ("ALLREDUCE", "REDUCE", "PREFIX", "REDUCE_SCATTER", "IALLREDUCE")
 
 
 class Phase(enum.IntEnum):
@@ -61,19 +65,19 @@ TYPES = {
 }
 
 
-class Fields(NamedTuple):
+class CallHeader(NamedTuple):
     """The core's `Call`."""
 
     kind: int
     slot: int
     site: int
-    what: int
+    signature_hash: int
     flags: int = 0
     type: int = 0
     op: int = 0
     object: int = 0
     root: int = 0
-    row: int = 0
+    row_bytes: int = 0
     items: int = 0
 
 
@@ -90,7 +94,7 @@ class Entry(NamedTuple):
 
     number: int
     digest: int
-    what: int
+    signature_hash: int
     site: int
 
 
@@ -100,7 +104,7 @@ class Activity(NamedTuple):
     episode: int
     thread: int
     slot: int
-    what: int
+    signature_hash: int
     site: int
     phase: int
     number: int
@@ -114,7 +118,7 @@ class Activity(NamedTuple):
 
 class OpenRequest(NamedTuple):
     slot: int
-    what: int
+    signature_hash: int
     site: int
     derivative: int
     dest: int
@@ -128,7 +132,7 @@ class Tally(NamedTuple):
 
     sent: int
     received: int
-    what: int
+    signature_hash: int
     site: int
 
 
@@ -203,7 +207,7 @@ def history(slot: int, *, whole: bool) -> list[Entry]:
     return sorted(set(_read("rw_read_history", Entry, slot, whole)))
 
 
-def activities() -> list[Activity]:
+def thread_states() -> list[Activity]:
     return _read("rw_read_activities", Activity)
 
 

@@ -36,8 +36,8 @@ def set_logging(on: bool) -> None:
     native.library().rw_set_logging(bool(on))
 
 
-def _read(fields: Any) -> native.Fields:
-    return native.Fields(*fields[: len(native.Fields._fields)])
+def _read(fields: Any) -> native.CallHeader:
+    return native.CallHeader(*fields[: len(native.CallHeader._fields)])
 
 
 @native.LogHook
@@ -46,8 +46,8 @@ def _log(fields: Any, rank: int) -> None:
     if call.flags & native.UNLOGGED:
         return
     name = _LOGGED_AS.get(Kind(call.kind), Kind(call.kind).name.capitalize())
-    if call.kind == Kind.TRANSFER:
-        name = sites.description(call.what).partition("(")[0].capitalize()
+    if call.kind == Kind.SENDRECV:
+        name = sites.description(call.signature_hash).partition("(")[0].capitalize()
         if call.flags & native.REVERSE:
             name = {"Send": "Recv", "Recv": "Send"}.get(name, name)
     count = "" if call.kind == Kind.BARRIER else f" with {call.items} items"
@@ -70,18 +70,20 @@ def _explain(fields: Any, cause: bytes | None) -> int:
     return ctypes.addressof(buffer)
 
 
-def _failure(call: native.Fields, cause: str) -> str:
+def _failure(call: native.CallHeader, cause: str) -> str:
     rank = mpi_library.loaded().COMM_WORLD.rank if mpi_library.running() else 0
     line = observer.line_of(call)
     return f"rankwise: {line.call} at {line.place} on rank {rank}: {cause}"
 
 
-def _mismatch(call: native.Fields) -> str:
+def _mismatch(call: native.CallHeader) -> str:
     """Every rank of the communicator is here, and all get the same words."""
     group, state = _comm.groups[call.slot], native.comm_state(call.slot)
     log = observer.log_of(group)
     # Any digest will do for the last call, if it is equal where the calls are.
-    log.entries[state.calls + 1] = Entry(call.what, call.what, observer.line_of(call), pending=True)
+    log.entries[state.calls + 1] = Entry(
+        call.signature_hash, call.signature_hash, observer.line_of(call), pending=True
+    )
     aside = mpi_library.wrap(state.aside)
     logs = aside.gather(log)
     text = logs and mismatches.explain(dict(zip(group.members, logs, strict=True)), compared=True)

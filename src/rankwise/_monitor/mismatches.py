@@ -26,7 +26,7 @@ def explain(logs: Mapping[int, Log], *, compared: bool = False) -> str | None:
     for number, entries in sorted(by_number.items()):
         differ = len({entry.digest for entry in entries.values()}) > 1
         if differ and (compared or not all(entry.pending for entry in entries.values())):
-            exact = len({entry.what for entry in entries.values()}) > 1
+            exact = len({entry.signature_hash for entry in entries.values()}) > 1
             return _report(logs, entries, number, number if exact else agreed + 1, last)
         if shortest is not None and number > shortest:
             return _report(logs, entries, number, number, last)
@@ -61,7 +61,7 @@ def _report(
             f"{_RULE} Run with RANKWISE_CHECK=1 to stop at the very call.",
         )
     derivative = {rank in entries and entries[rank].line.derivative for rank in logs}
-    unlike = len({entry.what for entry in entries.values()}) > 1
+    unlike = len({entry.signature_hash for entry in entries.values()}) > 1
     return layout.report(
         f"{HEADLINE} call {number} on {title}.",
         rows,

@@ -14,21 +14,23 @@ from rankwise._monitor.records import Ending, Entry, Line, Log, Route, Status, W
 
 
 def line_of(record: Any) -> Line:
-    return Line(sites.description(record.what), sites.place(record.site))
+    return Line(sites.description(record.signature_hash), sites.place(record.site))
 
 
 def log_of(group: Group, *, ended: bool = False) -> Log:
     pending = [
-        a for a in native.activities() if a.slot == group.slot and a.phase == Phase.COLLECTIVE
+        a for a in native.thread_states() if a.slot == group.slot and a.phase == Phase.COLLECTIVE
     ]
-    entries = {a.number: Entry(a.digest, a.what, line_of(a), pending=True) for a in pending}
+    entries = {
+        a.number: Entry(a.digest, a.signature_hash, line_of(a), pending=True) for a in pending
+    }
     for entry in native.history(group.slot, whole=True):
-        entries[entry.number] = Entry(entry.digest, entry.what, line_of(entry))
+        entries[entry.number] = Entry(entry.digest, entry.signature_hash, line_of(entry))
     return Log(group.name, entries, ended)
 
 
 def current_calls() -> list[Line]:
-    return [line_of(activity) for activity in native.activities()]
+    return [line_of(activity) for activity in native.thread_states()]
 
 
 def ending() -> Ending:
@@ -80,7 +82,7 @@ class Observer:
 
     def status(self, *, ended: bool) -> Status:
         """What has changed since the last one, and what waits now."""
-        now, activities = time.monotonic(), native.activities()
+        now, activities = time.monotonic(), native.thread_states()
         earlier = self._first_seen
         self._first_seen = {
             (a.thread, a.episode): earlier.get((a.thread, a.episode), now) for a in activities

@@ -60,7 +60,7 @@ class Status(NamedTuple):
 
 class Entry(NamedTuple):
     digest: int
-    what: int
+    signature_hash: int
     line: Line
     pending: bool = False  # The ranks are still comparing it.
 

@@ -68,7 +68,7 @@ def _transfer(
     leaves, tree = trees.flatten(like, "like")
     wanted = [trees.key_data(leaf) for leaf in leaves]
     call = Call(
-        Kind.TRANSFER,
+        Kind.SENDRECV,
         group.rank,
         group.size,
         "send()" if like is None else "recv()" if x is None else "sendrecv()",

@@ -18,7 +18,6 @@ from rankwise._jax import callbacks, tracing
 from rankwise._jax.effects import ORDER, Uses
 from rankwise._primitives.call import Call, Origin
 
-_REDUCING = (Kind.ALLREDUCE, Kind.REDUCE, Kind.PREFIX, Kind.REDUCE_SCATTER, Kind.IALLREDUCE)
 _EXCHANGING = (Kind.ALLTOALL, Kind.PERMUTE)
 _TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
 
@@ -30,7 +29,7 @@ def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
     """Narrow floats are reduced as float32, and what XLA packs into part of a byte is widened."""
     bits = tracing.bits(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
-        return np.dtype(np.float32 if bits < (32 if kind in _REDUCING else 8) else dtype)
+        return np.dtype(np.float32 if bits < (32 if kind.is_reduction else 8) else dtype)
     if bits < 8:
         return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.signedinteger) else np.uint8)
     return np.dtype(dtype)
@@ -59,17 +58,17 @@ def call_core(
     static = isinstance(origin, Origin)
     slot, site = origin if static else (0, 0)
     typed_by = data.dtype if call.kind in (Kind.ISEND, Kind.IALLREDUCE) else result[0]
-    fields = native.Fields(
+    fields = native.CallHeader(
         kind=call.kind,
         slot=slot,
         site=site,
-        what=sites.signature(call.describe(), (call.agreed(), str(typed_by))),
+        signature_hash=sites.signature(call.describe(), (call.agreed(), str(typed_by))),
         flags=call.flags | (0 if static else native.DYNAMIC),
         type=type_code(typed_by),
         op=native.OPS.index(call.op),
         object=call.object,
         root=call.root,
-        row=row,
+        row_bytes=row,
         items=data.size or math.prod(result[1]),
     )
     operands = [data, *([] if control is None else [control]), *([] if static else [origin])]
@@ -139,8 +138,8 @@ def _by_callback(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any
 
 def _on_host(fields: Sequence[int], avals: Sequence[Any], *operands: Any) -> list[Any]:
     """Does for NumPy arrays what a handler does for XLA's buffers."""
-    width = len(native.Fields._fields)
-    call = native.Fields(*fields[:width])
+    width = len(native.CallHeader._fields)
+    call = native.CallHeader(*fields[:width])
     inputs = [np.ascontiguousarray(operand) for operand in operands]
     if call.flags & native.DYNAMIC:
         slot, site = inputs.pop().tolist()
