@@ -80,7 +80,7 @@ def _start_message(
 
 
 def isend(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> Request:
-    """Starts a `send` and reorder at once, as `MPI_Isend`.
+    """Starts a `send` and returns at once, as `MPI_Isend`.
 
     Args:
         x: An array, a scalar or a pytree of them, which travels as one message.
@@ -88,8 +88,8 @@ def isend(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> Requ
         tag: A non-negative int. It may be traced.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
 
-    Reorder:
-        A `Request`, for which `wait` reorder `None`.
+    Returns:
+        A `Request`, for which `wait` returns `None`.
 
     Derivative:
         That of `send`. Starting and waiting are each other's transposes, so the backward pass
@@ -112,7 +112,7 @@ def isend(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> Requ
 def irecv(
     like: object, source: Peer, *, tag: Tag = 0, status: bool = False, comm: CommLike = None
 ) -> Request:
-    """Starts a `recv` and reorder at once, as `MPI_Irecv`.
+    """Starts a `recv` and returns at once, as `MPI_Irecv`.
 
     Args:
         like: An array, a `jax.ShapeDtypeStruct` or a pytree of them, with the shapes and dtypes of
@@ -123,8 +123,8 @@ def irecv(
         status: Whether the result comes with a `Status`.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
 
-    Reorder:
-        A `Request`, for which `wait` reorder the message `y`, or `(y, status)`.
+    Returns:
+        A `Request`, for which `wait` returns the message `y`, or `(y, status)`.
 
     Derivative:
         That of `recv`, but refused with `rw.ANY_SOURCE` or `rw.ANY_TAG`. Wait for messages with the
@@ -145,7 +145,7 @@ def irecv(
 def iallreduce(
     x: object, op: OpLike = "sum", *, replicated: bool = False, comm: CommLike = None
 ) -> Request:
-    """Starts an `allreduce` and reorder at once, as `MPI_Iallreduce`.
+    """Starts an `allreduce` and returns at once, as `MPI_Iallreduce`.
 
     Args:
         x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
@@ -153,8 +153,8 @@ def iallreduce(
         replicated: Whether derivatives count the result as one value: see `allreduce`.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
 
-    Reorder:
-        A `Request`, for which `wait` reorder what `allreduce` would.
+    Returns:
+        A `Request`, for which `wait` returns what `allreduce` would.
 
     Derivative:
         That of `allreduce`. Starting and waiting are each other's transposes, so the backward pass
@@ -201,7 +201,7 @@ def wait(request: object, *, comm: CommLike = None) -> Any:
         request: A `Request`, or any pytree of them.
         comm: Only checked, since each request knows its communicator.
 
-    Reorder:
+    Returns:
         The same pytree, with each request replaced by its result. That of an `isend` is `None`.
 
     Derivative:
