@@ -11,11 +11,15 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS native/*.cc)
+# The folders of native/. Each includes only from itself and from those before it.
+set(LAYERS base mpi cuda memory shm comm p2p collectives api handlers)
+list(TRANSFORM LAYERS REPLACE ".+" "native/\\0/*.cc" OUTPUT_VARIABLE PATTERNS)
+file(GLOB SOURCES CONFIGURE_DEPENDS ${PATTERNS})
 add_library(core MODULE ${SOURCES})
 set_target_properties(core PROPERTIES
   PREFIX "librankwise_" SUFFIX ".so" CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(core PRIVATE native)
 target_include_directories(core SYSTEM PRIVATE "${JAXLIB}/include")
 # A fused multiply-add would make a complex product depend on the order of its operands.
 target_compile_options(core PRIVATE -Wall -Wextra -fopenmp-simd -ffp-contract=off -fno-trapping-math)

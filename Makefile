@@ -10,7 +10,7 @@ PIP_ARGS =
 PYTEST_ARGS =
 
 INSTALLED = $(VENV)/rankwise.installed
-SOURCES = pyproject.toml CMakeLists.txt src/mpi4jax.py native $(wildcard native/*)
+SOURCES = pyproject.toml CMakeLists.txt src/mpi4jax.py native $(wildcard native/* native/*/*)
 
 .PHONY: demo test test-slow lint install
 

@@ -6,7 +6,8 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from rankwise._core import mpi_library, native, sites
 from rankwise._dispatch import tokens
@@ -40,8 +41,9 @@ _slots = itertools.count()
 _world: "Comm | None" = None
 
 
-def _register(mpi_comm: Any, name: str, *, owned: bool) -> Group:
+def _register(mpi_comm: "MPI.Comm | None", name: str, *, owned: bool) -> Group:
     """Involves no other rank, so it may run while tracing."""
+    members: tuple[int, ...]
     if mpi_comm is None:
         rank, members, handle = 0, (0,), 0
     else:
@@ -81,9 +83,9 @@ def _synchronise(group: Group, description: str) -> None:
     """Waits for this thread's calls, and then for all ranks to make the same call."""
     flush_own()
     tokens.take_turns([group.slot])
-    kind, what = native.Kind.BARRIER, sites.signature(description)
+    kind, signature = native.Kind.BARRIER, sites.signature(description)
     try:
-        native.execute(native.CallHeader(kind, group.slot, sites.here(), what, native.CHECKED))
+        native.execute(native.CallHeader(kind, group.slot, sites.here(), signature, native.CHECKED))
     except RuntimeError as error:
         tokens.note_seen(str(error))
         raise
@@ -120,21 +122,22 @@ class Comm:
         _refuse_tracing("rw.Comm()")
         if isinstance(mpi_comm, Comm):
             parent = resolve(mpi_comm)
-            mpi_comm = mpi_comm.mpi if parent.has_mpi else None  # type: ignore[assignment]
+            raw: MPI.Comm | None = mpi_comm.mpi if parent.has_mpi else None
         else:
             _check_raw(mpi_comm, "mpi_comm")
-        self._start(mpi_comm, f"the communicator made at {sites.place(sites.here())}")
+            raw = mpi_comm
+        self._start(raw, f"the communicator made at {sites.place(sites.here())}")
 
-    def _start(self, mpi_comm: Any, name: str) -> None:
-        self._mpi: Any = None
+    def _start(self, mpi_comm: "MPI.Comm | None", name: str) -> None:
+        self._mpi: MPI.Intracomm | None = None
         self._group = _register(mpi_comm, name, owned=True)
         _synchronise(self._group, "Comm()")  # A first collective call sets the state up.
         if mpi_comm is not None:
-            self._mpi = mpi_library.wrap(native.comm_state(self._group.slot).messages)
+            self._mpi = mpi_library.wrap(native.comm_state(self._group.slot).p2p_comm)
             self._mpi.Set_attr(_keyval(), self._group)
 
     @classmethod
-    def _make(cls, mpi_comm: Any, name: str) -> "Comm":
+    def _make(cls, mpi_comm: "MPI.Comm | None", name: str) -> "Comm":
         comm = cls.__new__(cls)
         comm._start(mpi_comm, name)
         return comm
@@ -201,7 +204,7 @@ class Comm:
         name = f"the communicator split off at {sites.place(sites.here())}"
         if not group.has_mpi:
             return None if left_out else Comm._make(None, name)
-        part = self._mpi.Split(mpi.UNDEFINED if left_out else chosen, key)
+        part = self.mpi.Split(mpi.UNDEFINED if left_out else chosen, key)
         if left_out:
             return None
         try:
@@ -234,15 +237,15 @@ class Comm:
         return f"Comm(rank={self.rank}, size={self.size}{', freed' * self._group.freed})"
 
 
-def _int32(name: str, value: Any, lowest: int) -> int:
-    if not hasattr(value, "__index__") or not lowest <= operator.index(value) < 2**31:
+def _int32(name: str, value: object, lowest: int) -> int:
+    if not isinstance(value, SupportsIndex) or not lowest <= operator.index(value) < 2**31:
         raise ValueError(
             f"rankwise: {name}={value!r} is not valid. Pass an int from {lowest} to {2**31 - 1}."
         )
     return operator.index(value)
 
 
-def start_world(mpi_comm: Any) -> None:
+def start_world(mpi_comm: "MPI.Comm | None") -> None:
     global _world
     _world = Comm._make(mpi_comm, "the world communicator")
 
@@ -330,7 +333,7 @@ def resolve(comm: CommLike) -> Group:
     return comm
 
 
-def _join_mpi() -> Any:
+def _join_mpi() -> ModuleType:
     mpi = mpi_library.start()
     if text := unnoticed_ranks():
         raise RuntimeError(text)
@@ -371,7 +374,7 @@ def _check_raw(comm: Any, argument: str) -> None:
 def _keyval() -> int:
     """The attribute that ties a group to an MPI communicator, whose handle MPI may reuse."""
 
-    def on_free(comm: Any, keyval: int, group: Group) -> None:
+    def on_free(comm: "MPI.Comm", keyval: int, group: Group) -> None:
         if not group.freed:
             flush_own()
             _release(group)
@@ -379,11 +382,11 @@ def _keyval() -> int:
     return int(mpi_library.start().Comm.Create_keyval(delete_fn=on_free))
 
 
-def _resolve_raw(comm: Any) -> Group:
+def _resolve_raw(comm: "MPI.Comm") -> Group:
     _check_raw(comm, "comm")
     with lock:
         group = comm.Get_attr(_keyval())
-        if group is None:
+        if not isinstance(group, Group):
             name = comm.Get_name() or f"the communicator first used at {sites.place(sites.here())}"
             group = _register(comm, name, owned=False)
             comm.Set_attr(_keyval(), group)

@@ -4,16 +4,17 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
 
 from rankwise import _comm
 from rankwise._core import gpus, mpi_library, native
 from rankwise._dispatch import executor, tokens
 from rankwise._env import job_files, launchers, settings
-from rankwise._monitor import hooks, layout, mismatches, observer
+from rankwise._monitor import hooks, mismatches, reports, sampler
 from rankwise._monitor.agent import Agent, say
-from rankwise._monitor.coordinator import leftovers
+from rankwise._monitor.coordinator import unfinished_work
+from rankwise._monitor.records import ErrorContext
 
 _agent: Agent | None = None
 _process = os.getpid()
@@ -46,7 +47,7 @@ def start() -> None:
 
 def _end_job(
     agent: Agent,
-    show: Any,
+    show: Callable[[type[BaseException], BaseException, TracebackType | None], None],
     kind: type[BaseException],
     error: BaseException,
     trace: TracebackType | None,
@@ -54,7 +55,7 @@ def _end_job(
     """Ends all ranks for an uncaught exception. Only one rank gets to print."""
     if os.getpid() != _process:
         return show(kind, error, trace)
-    mismatch, waiting = ("", []) if kind is KeyboardInterrupt else agent.take_floor()
+    mismatch, waiting = ErrorContext() if kind is KeyboardInterrupt else agent.claim_error_report()
     if mismatches.HEADLINE in str(error) and mismatches.HEADLINE in str(error.__cause__):
         error.__cause__ = None  # In a backward pass, JAX repeats the report as its own cause.
     try:
@@ -63,10 +64,12 @@ def _end_job(
         headline = f"rank {_comm.world().rank} has raised {kind.__name__}, which ends the job."
         if mismatch and mismatches.HEADLINE not in str(error):
             agent.end_job(mismatch)
-        agent.end_job(layout.report(headline, [(rank, (*line, "waits")) for rank, line in waiting]))
+        agent.end_job(
+            reports.report(headline, [(rank, (*call, "waits")) for rank, call in waiting])
+        )
 
 
-def _before_finalize(*_: Any) -> None:
+def _before_finalize(*_: object) -> None:
     _finish()
     _comm.release_all()
 
@@ -86,7 +89,7 @@ def _finish() -> None:
         failed = True
     if _agent is not None:
         failed |= _agent.finish(failing="_RANKWISE_FAILING" in os.environ)
-    elif text := leftovers({0: observer.ending()}) or _comm.unnoticed_ranks():
+    elif text := unfinished_work({0: sampler.exit_state()}) or _comm.unnoticed_ranks():
         say(text)
         failed = True
     native.library().rw_abandon_requests()

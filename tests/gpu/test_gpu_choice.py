@@ -31,7 +31,9 @@ def test_ranks_spread_evenly(gpus, ranks):
     found = shares([(tuple("abcdefgh"[:gpus]), False)] * ranks)
     assert [share.ordinal for share in found] == [rank % gpus for rank in range(ranks)]
     users = Counter(share.ordinal for share in found)
-    assert [share.crowded for share in found] == [users[share.ordinal] > 1 for share in found]
+    assert [share.oversubscribed for share in found] == [
+        users[share.ordinal] > 1 for share in found
+    ]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_devices_chosen_in_jax_are_kept():
 def test_settings_made_after_the_import_win(monkeypatch, env, options, expected):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    gpus._amend(Share(1, crowded=True), None, options)
+    gpus._amend(Share(1, oversubscribed=True), None, options)
     assert options == expected
 
 

@@ -10,11 +10,14 @@ import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 import rankwise as rw
 from rankwise._cli import CommandError, main
 from rankwise._env import launchers
+
+if TYPE_CHECKING:
+    import jax
 
 CALLS = ("allreduce", "bcast", "shift")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -48,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--started", action="store_true", help=argparse.SUPPRESS)
 
 
-def _seconds_per_call(call: Callable[[Any], Any], size: int, budget: float) -> float:
+def _seconds_per_call(call: "Callable[[jax.Array], jax.Array]", size: int, budget: float) -> float:
     """The median over samples, each as the slowest rank sees it."""
     import jax
 
@@ -76,7 +79,7 @@ def _seconds_per_call(call: Callable[[Any], Any], size: int, budget: float) -> f
         count = min(16 * count, math.ceil(count * budget / _SAMPLES / max(took, 1e-9)))
 
 
-def _setting() -> dict[str, Any]:
+def _setting() -> dict[str, object]:
     import jax
     from mpi4py import MPI
 

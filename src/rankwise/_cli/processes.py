@@ -68,11 +68,11 @@ def _owns_terminal() -> bool:
         return False
 
 
-def supervise(command: Sequence[str], env: Mapping[str, str], notes: Path) -> int:
+def supervise(command: Sequence[str], env: Mapping[str, str], markers: Path) -> int:
     """Runs the launcher `command` and returns the job's status as a shell would.
 
     A signal to end is passed on. What is left after `GRACE_SECONDS`, or at a second one, is killed.
-    `notes` is the folder in which the ranks tell of a failure. It stands in for a launcher that
+    `markers` is the folder in which the ranks tell of a failure. It stands in for a launcher that
     crashes or hangs while it ends the other ranks, as Open MPI's can, or that gives their status.
 
     This takes over the process's signals and children, so it is the last thing that a command does.
@@ -93,7 +93,7 @@ def supervise(command: Sequence[str], env: Mapping[str, str], notes: Path) -> in
             elif not pid:
                 time.sleep(_POLL_SECONDS)
 
-    run_until(lambda: received or (notes / "doomed").exists())
+    run_until(lambda: received or (markers / "abort").exists())
     # Ctrl-C has reached the launcher already, and a second one would make it skip its clean-up.
     if received and not (received[0] == signal.SIGINT and _owns_terminal()):
         launcher.send_signal(signal.SIGINT if received[0] == signal.SIGINT else signal.SIGTERM)
@@ -103,8 +103,8 @@ def supervise(command: Sequence[str], env: Mapping[str, str], notes: Path) -> in
     status = launcher.wait()
     if received:
         status = -received[0]
-    elif (notes / "first-failure").is_symlink():
-        status = int(os.readlink(notes / "first-failure").split()[1])
+    elif (markers / "first-failure").is_symlink():
+        status = int(os.readlink(markers / "first-failure").split()[1])
     if status != 0:
         _kill_orphans()
     return 128 - status if status < 0 else status

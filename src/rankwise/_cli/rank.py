@@ -32,37 +32,37 @@ def load(file: str, name: str) -> Any:
     return runpy.run_path(str(PACKAGE / file))[name]
 
 
-class Attendance:
-    """This rank's notes in the job's folder. A rank on a host without that folder leaves none.
+class Markers:
+    """This rank's marker files in the job's folder. A host without that folder has none.
 
     They show when one rank has ended without MPI while another waits for it in `MPI_Init`: each of
-    the two leaves its note before it looks for the other's, so at least one of them sees both.
+    the two writes its marker before it looks for the other's, so at least one of them sees both.
     """
 
     def __init__(self, folder: str, rank: int) -> None:
         self.folder, self.rank = Path(folder), rank
 
-    def _note(self, event: str) -> str | None:
+    def _mark(self, event: str) -> str | None:
         with contextlib.suppress(OSError):
             (self.folder / f"{event}.{self.rank}").touch()
-            absent = next(self.folder.glob("absent.*"), None)
-            if absent and any(self.folder.glob("present.*")):
+            no_mpi = next(self.folder.glob("no_mpi.*"), None)
+            if no_mpi and any(self.folder.glob("mpi.*")):
                 return (
-                    f"rankwise: rank {absent.suffix[1:]} ended before it started MPI, and the "
+                    f"rankwise: rank {no_mpi.suffix[1:]} ended before it started MPI, and the "
                     "others would wait for it for ever. Import rankwise on every rank."
                 )
         return None
 
-    def arrive(self) -> str | None:
-        """Notes that this rank loads MPI. Returns a complaint if the job cannot go on."""
-        return self._note("present")
+    def mpi_loaded(self) -> str | None:
+        """Records that this rank loads MPI. Returns an error's text if the job cannot go on."""
+        return self._mark("mpi")
 
-    def leave(self) -> str | None:
-        """Notes that this rank has ended. Returns a complaint if the job cannot go on."""
-        return None if (self.folder / f"present.{self.rank}").exists() else self._note("absent")
+    def exited(self) -> str | None:
+        """Records that this rank has ended. Returns an error's text if the job cannot go on."""
+        return None if (self.folder / f"mpi.{self.rank}").exists() else self._mark("no_mpi")
 
-    def fail(self, status: int) -> bool:
-        """Notes a failure, and tells whether it is the job's first. Later ones follow from that."""
+    def failed(self, status: int) -> bool:
+        """Records a failure, and tells whether it is the job's first, which causes the rest."""
         link = self.folder / "first-failure"
         try:
             link.symlink_to(f"{self.rank} {status}")  # atomic, and possible only once
@@ -76,12 +76,12 @@ class Attendance:
 class ImportWatcher:
     """Sees the program load MPI, and gives it our `mpi4jax` if the user asked for that."""
 
-    def __init__(self, attendance: Attendance, mpi4jax: bool) -> None:
-        self.attendance, self.mpi4jax = attendance, mpi4jax
+    def __init__(self, markers: Markers, mpi4jax: bool) -> None:
+        self.markers, self.mpi4jax = markers, mpi4jax
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name == "mpi4py.MPI" and (complaint := self.attendance.arrive()):
-            sys.exit(complaint)
+        if name == "mpi4py.MPI" and (error_text := self.markers.mpi_loaded()):
+            sys.exit(error_text)
         if name == "mpi4jax" and self.mpi4jax:
             spec = importlib.util.spec_from_file_location(name, PACKAGE.parent / "mpi4jax.py")
             assert spec is not None
@@ -110,15 +110,15 @@ def execute(program: list[str]) -> None:
         exec(compile(Path(program[0]).read_bytes(), main.__file__, "exec"), vars(main))
 
 
-def prepare_to_fail(status: int, attendance: Attendance) -> None:
+def prepare_to_fail(status: int, markers: Markers) -> None:
     """Has this rank abort as it exits: `MPI_Finalize` would wait for ranks that wait for it."""
-    attendance.fail(status)
+    markers.failed(status)
     os.environ["_RANKWISE_FAILING"] = "1"  # so rankwise waits only briefly for the other ranks
     if "mpi4py.MPI" in sys.modules:
         importlib.import_module("mpi4py.run").set_abort_status(status)
 
 
-def run_program(program: list[str], attendance: Attendance) -> None:
+def run_program(program: list[str], markers: Markers) -> None:
     """Runs the program, and reports an uncaught exception without the frames of this file."""
     # Whole lines at once: sooner, the ranks would mix theirs; later, an abort would lose them.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -129,14 +129,14 @@ def run_program(program: list[str], attendance: Attendance) -> None:
         code = request.code
         status = code % 256 if isinstance(code, int) else int(code is not None)
         if status and os.getpid() == process:  # and not a fork of the program
-            prepare_to_fail(status, attendance)
+            prepare_to_fail(status, markers)
             if "mpi4py.MPI" in sys.modules:
                 time.sleep(1)  # the others are likely to exit too, and may have something to say
         raise
     except BaseException as error:
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         if os.getpid() == process:
-            prepare_to_fail(status, attendance)
+            prepare_to_fail(status, markers)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next
@@ -144,7 +144,7 @@ def run_program(program: list[str], attendance: Attendance) -> None:
         sys.exit(status)
 
 
-def watch(child: int, attendance: Attendance) -> NoReturn:
+def watch(child: int, markers: Markers) -> NoReturn:
     """Waits for the program, ends the job if it failed, and exits as it did."""
     received: list[int] = []
     for number in PROGRAMS_SIGNALS:
@@ -152,21 +152,21 @@ def watch(child: int, attendance: Attendance) -> NoReturn:
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
         cause = f"signal {-status} ({signal.strsignal(-status)})"
-        complaint, status = f"rankwise: rank {attendance.rank} was ended by {cause}.", 128 - status
+        error_text, status = f"rankwise: rank {markers.rank} was ended by {cause}.", 128 - status
     elif status > 0:
-        complaint = f"rankwise: rank {attendance.rank} exited with status {status}."
-    elif (attendance.folder / f"running.{child}").exists():  # MPICH would call this a success
+        error_text = f"rankwise: rank {markers.rank} exited with status {status}."
+    elif (markers.folder / f"running.{child}").exists():  # MPICH would call this a success
         cause = "without finishing MPI. Use sys.exit in place of os._exit"
-        complaint, status = f"rankwise: rank {attendance.rank} exited {cause}.", 1
+        error_text, status = f"rankwise: rank {markers.rank} exited {cause}.", 1
     else:
-        complaint = attendance.leave() or ""
-        status = int(bool(complaint))
+        error_text = markers.exited() or ""
+        status = int(bool(error_text))
     # After one of these signals, the launcher is ending the job, and this rank is not the cause.
     if status and not {signal.SIGINT, signal.SIGTERM} & {*received}:
         with contextlib.suppress(OSError):
-            if attendance.fail(status):
-                os.write(2, f"{complaint}\n".encode())
-            (attendance.folder / "doomed").touch()
+            if markers.failed(status):
+                os.write(2, f"{error_text}\n".encode())
+            (markers.folder / "abort").touch()
     # MPICH's launcher ignores the exit of a process that has not spoken to it. This is the request
     # that `MPI_Abort` makes; the pause lets the launcher forward the rank's last output first.
     if status and "PMI_FD" in os.environ:
@@ -179,15 +179,15 @@ def watch(child: int, attendance: Attendance) -> NoReturn:
 def main() -> None:
     folder, features, *words = sys.argv[1:]
     program = ["" if word == "%" else unquote(word, errors="surrogateescape") for word in words]
-    place = load("_env/launchers.py", "launch")()
-    if "share-cores" in features and place and place.local_size and place.local_rank is not None:
-        load("_cli/cores.py", "take_share")(place.local_rank, place.local_size)
-    attendance = Attendance(folder, place.rank if place else 0)
+    launch = load("_env/launchers.py", "launch")()
+    if "share-cores" in features and launch and launch.local_size and launch.local_rank is not None:
+        load("_cli/cores.py", "take_share")(launch.local_rank, launch.local_size)
+    markers = Markers(folder, launch.rank if launch else 0)
     if child := os.fork():
-        watch(child, attendance)
+        watch(child, markers)
     load("_cli/processes.py", "end_with_parent")(signal.SIGKILL)
-    sys.meta_path.insert(0, ImportWatcher(attendance, "mpi4jax" in features))
-    run_program(program, attendance)
+    sys.meta_path.insert(0, ImportWatcher(markers, "mpi4jax" in features))
+    run_program(program, markers)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from rankwise._core import mpi_library, native
 from rankwise._env import settings
@@ -29,10 +30,10 @@ class Share(NamedTuple):
     """A rank's part of its node's GPUs."""
 
     ordinal: int | None  # Among those that it sees; `None` for them all.
-    crowded: bool  # Whether another rank uses one of them too.
+    oversubscribed: bool  # Whether another rank uses one of them too.
 
 
-def start(mpi: Any) -> None:
+def start(mpi: ModuleType) -> None:
     """Collective, and before the first communicator, whose ranks agree on how data travels."""
     own = usable()
     chosen = cuda.chosen_devices()
@@ -41,7 +42,7 @@ def start(mpi: Any) -> None:
     aware = takes_device_pointers(mpi) if own else bool(forced_cuda_mpi())
     # The tests lower the piece, to have many with little data.
     piece = int(os.environ.get("_RANKWISE_GPU_PIECE", _PIECE))
-    native.library().rw_set_device(*map(ctypes.c_int64, (bool(own), aware, piece)))
+    native.library().rw_set_device(bool(own), aware, piece)
 
     node = mpi.COMM_WORLD.Split(mpi_library.node().leader)
     share = shares(node.allgather((own, chosen is not None)))[node.rank]
@@ -78,13 +79,13 @@ def shares(ranks: Sequence[tuple[tuple[str, ...], bool]]) -> list[Share]:
     ]
 
 
-def _amend(share: Share, visible: str | None, options: dict[str, Any]) -> None:
+def _amend(share: Share, visible: str | None, options: dict[str, object]) -> None:
     """Fills in what the user has left open, who may have chosen since the import."""
     if share.ordinal is not None and os.environ.get("CUDA_VISIBLE_DEVICES") == visible:
         # The other GPUs stay visible to the driver, so that MPI can copy straight to them.
         options.setdefault("visible_devices", [share.ordinal])
     settled = "memory_fraction" in options or any(map(os.environ.get, _MEMORY_VARIABLES))
-    if share.crowded and not settled:
+    if share.oversubscribed and not settled:
         options.setdefault("preallocate", False)
 
 
@@ -117,7 +118,7 @@ def _visible() -> tuple[str, ...]:
     return tuple(listing.stdout.split())
 
 
-def takes_device_pointers(mpi: Any) -> bool:
+def takes_device_pointers(mpi: ModuleType) -> bool:
     forced = forced_cuda_mpi()
     return mpi_is_cuda_aware(mpi) if forced is None else forced
 
@@ -127,7 +128,7 @@ def forced_cuda_mpi() -> bool | None:
     return settings.flag("MPI4JAX_USE_CUDA_MPI", None) if own is None else own
 
 
-def mpi_is_cuda_aware(mpi: Any) -> bool:
+def mpi_is_cuda_aware(mpi: ModuleType) -> bool:
     """What the initialised library says of itself."""
     for library in (ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)):
         if hasattr(library, "MPIX_Query_cuda_support"):  # Open MPI, and MPICH from 4.0.

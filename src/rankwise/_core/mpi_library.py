@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankwise._core import native
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _lock = threading.Lock()
-_spare_statuses: list[Any] = []
-_objects: dict[int, tuple[int, Any]] = {}
+_spare_statuses: list["MPI.Status"] = []
+_objects: dict[int, tuple[int, "MPI.Op | MPI.Status"]] = {}
 
 
 class Node(NamedTuple):
@@ -27,7 +28,7 @@ class Node(NamedTuple):
     leader: int
     rank: int
     size: int
-    crowded: bool
+    oversubscribed: bool  # More ranks than cores.
 
 
 def loaded() -> Any:
@@ -41,7 +42,7 @@ def running() -> bool:
 
 
 @functools.cache
-def start() -> Any:
+def start() -> ModuleType:
     """Returns mpi4py's `MPI`, initialised, checked and known to the core. Collective."""
     try:
         from mpi4py import MPI
@@ -61,11 +62,11 @@ def start() -> Any:
         MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
     _check_launcher(MPI)
     _check_threads(MPI)
-    native.check(native.library().rw_load_mpi(os.fsencode(MPI.__file__), _abi(MPI)))
+    load_into_core(MPI)
     return MPI
 
 
-def _check_launcher(mpi: Any) -> None:
+def _check_launcher(mpi: ModuleType) -> None:
     launch = launchers.launch()
     if launch and mpi.COMM_WORLD.size == 1 and ((launch.size or 1) > 1 or launch.rank > 0):
         raise RuntimeError(
@@ -77,7 +78,7 @@ def _check_launcher(mpi: Any) -> None:
         )
 
 
-def _check_threads(mpi: Any) -> None:
+def _check_threads(mpi: ModuleType) -> None:
     level = mpi.Query_thread()
     if level < mpi.THREAD_MULTIPLE:
         names = {
@@ -112,7 +113,7 @@ def tag_limit() -> int:
     return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
 
 
-def wrap(handle: int) -> Any:
+def wrap(handle: int) -> "MPI.Intracomm":
     """The mpi4py communicator for a handle from the core."""
     mpi = start()
     # mpi4py extends the sign of a handle of 4 bytes.
@@ -128,33 +129,35 @@ def expects_shared_memory() -> bool:
     return node().size == loaded().COMM_WORLD.size and settings.flag("RANKWISE_SHM", True)
 
 
-def _abi(mpi: Any) -> Any:
-    """The core's `Abi`."""
+def load_into_core(mpi: ModuleType) -> None:
     status = mpi.Status()
-    status.source, status.tag = marks = 0x5151, 0x7A7A
+    status.source, status.tag = 0x5151, 0x7A7A
     fields = memoryview(status.tomemory()).cast("B").cast("i").tolist()
-    handles = [mpi.ERRORS_RETURN, mpi.SUM, mpi.MAX, mpi.MIN]
-    handles += [getattr(mpi, name) for name in native.TYPES.values()]
-    return native.integers(
-        [
-            mpi._sizeof(mpi.Comm),
-            mpi._sizeof(mpi.Status),
-            *map(fields.index, marks),
-            int(mpi.IN_PLACE),
-            mpi.ANY_SOURCE,
-            mpi.ANY_TAG,
-            mpi.PROC_NULL,
-            mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
-            mpi.ERR_TRUNCATE,
-            *(item.handle for item in handles),
-            # The tests lower this, to reach the code for huge buffers with small ones.
-            int(os.environ.get("_RANKWISE_MAX_COUNT", 2**31 - 1)),
-            node().leader,
-            node().crowded,
-            settings.flag("RANKWISE_SHM", True),
-            settings.flag("RANKWISE_CHECK", False),
-        ]
+    abi = native.Abi(
+        handle_bytes=mpi._sizeof(mpi.Comm),
+        status_bytes=mpi._sizeof(mpi.Status),
+        status_source=fields.index(status.source),
+        status_tag=fields.index(status.tag),
+        in_place=int(mpi.IN_PLACE),
+        any_source=mpi.ANY_SOURCE,
+        any_tag=mpi.ANY_TAG,
+        proc_null=mpi.PROC_NULL,
+        tag_ub=mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
+        err_truncate=mpi.ERR_TRUNCATE,
+        errors_return=mpi.ERRORS_RETURN.handle,
+        sum=mpi.SUM.handle,
+        max=mpi.MAX.handle,
+        min=mpi.MIN.handle,
+        # The tests lower this, to reach the code for huge buffers with small ones.
+        max_count=int(os.environ.get("_RANKWISE_MAX_COUNT", 2**31 - 1)),
+        node=node().leader,
+        oversubscribed=node().oversubscribed,
+        shm=settings.flag("RANKWISE_SHM", True),
+        check=settings.flag("RANKWISE_CHECK", False),
     )
+    types = native.integers([getattr(mpi, name).handle for name in native.TYPES.values()])
+    path = os.fsencode(str(mpi.__file__))
+    native.check(native.library().rw_load_mpi(path, native.integers(abi), types))
 
 
 def number_of(item: "MPI.Op | MPI.Status") -> int:

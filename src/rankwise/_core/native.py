@@ -1,18 +1,39 @@
-"""The C++ core, through ctypes. The enumerations and layouts mirror those in `native/`."""
+"""The C++ core, through ctypes. `schema` supplies every value, and checks every name."""
 
 import ctypes
 import enum
 import functools
-import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-_Row = TypeVar("_Row")
+from rankwise._core import schema
+
+_Record = TypeVar("_Record", bound=tuple)
+
+DYNAMIC = schema.number("DYNAMIC")
+REVERSE = schema.number("REVERSE")
+EXCLUSIVE = schema.number("EXCLUSIVE")
+DERIVATIVE = schema.number("DERIVATIVE")
+CHECKED = schema.number("CHECKED")
+HAS_TANGENT = schema.number("HAS_TANGENT")
+UNLOGGED = schema.number("UNLOGGED")
+
+NO_PEER = schema.number("NO_PEER")
+ANY_SOURCE = schema.number("ANY_SOURCE")
+ANY_TAG = schema.number("ANY_TAG")
+
+HISTORY_LENGTH = schema.number("HISTORY_LENGTH")
+
+# In these two, an item's position is its code.
+OPS = tuple(name.lower() for name in schema.numbers("Op"))
+TYPES = schema.texts("Type")  # From NumPy's name to mpi4py's. Any other dtype travels as "bytes".
 
 
+@schema.enumeration
 class Kind(enum.IntEnum):
-    BARRIER = 0
+    _generate_next_value_ = schema.values_of("Kind")
+
+    BARRIER = enum.auto()
     ALLREDUCE = enum.auto()
     REDUCE = enum.auto()
     PREFIX = enum.auto()
@@ -25,48 +46,34 @@ class Kind(enum.IntEnum):
     ALLTOALLV = enum.auto()
     PERMUTE = enum.auto()
     IALLREDUCE = enum.auto()
-    SENDRECV = enum.auto()  # From here on, a call is not collective.
+    SENDRECV = enum.auto()
     ISEND = enum.auto()
     IRECV = enum.auto()
     HOLD = enum.auto()
     WAIT = enum.auto()
 
-    @property
+    @functools.cached_property
     def is_collective(self) -> bool:
-        return self not in (Kind.SENDRECV, Kind.ISEND, Kind.IRECV, Kind.HOLD, Kind.WAIT)
+        return bool(schema.number(self.name, "traits") & schema.number("COLLECTIVE"))
 
-    @property
+    @functools.cached_property
     def is_reduction(self) -> bool:
-        return self.name in ("ALLREDUCE", "REDUCE", "PREFIX", "REDUCE_SCATTER", "IALLREDUCE")
+        return bool(schema.number(self.name, "traits") & schema.number("REDUCTION"))
 
 
+@schema.enumeration
 class Phase(enum.IntEnum):
-    WORKING = 0
+    _generate_next_value_ = schema.values_of("Phase")
+
+    RUNNING = enum.auto()
     SET_UP = enum.auto()
     COLLECTIVE = enum.auto()
     MESSAGES = enum.auto()
 
 
-DYNAMIC, REVERSE, EXCLUSIVE, DERIVATIVE, CHECKED, HAS_TANGENT = 1, 2, 4, 8, 16, 32
-UNLOGGED = 64  # Only the log's hook reads it.
-NO_PEER, ANY_SOURCE, ANY_TAG = -1000001, -1000002, -1000003
-OPS = ("sum", "prod", "max", "min", "and", "or", "xor", "user")
-
-# The element types with their names in mpi4py. Any other dtype travels as the first.
-TYPES = {
-    "bytes": "BYTE",
-    "bool": "C_BOOL",
-    **{f"int{bits}": f"INT{bits}_T" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"UINT{bits}_T" for bits in (8, 16, 32, 64)},
-    "float32": "FLOAT",
-    "float64": "DOUBLE",
-    "complex64": "C_FLOAT_COMPLEX",
-    "complex128": "C_DOUBLE_COMPLEX",
-}
-
-
+@schema.record
 class CallHeader(NamedTuple):
-    """The core's `Call`."""
+    """What the core is told of a call, besides its buffers."""
 
     kind: int
     slot: int
@@ -81,15 +88,42 @@ class CallHeader(NamedTuple):
     items: int = 0
 
 
+@schema.record
+class Abi(NamedTuple):
+    """What the core is told of the MPI library and of the job."""
+
+    handle_bytes: int
+    status_bytes: int
+    status_source: int
+    status_tag: int
+    in_place: int
+    any_source: int
+    any_tag: int
+    proc_null: int
+    tag_ub: int
+    err_truncate: int
+    errors_return: int
+    sum: int
+    max: int
+    min: int
+    max_count: int
+    node: int
+    oversubscribed: int
+    shm: int
+    check: int
+
+
+@schema.record
 class CommState(NamedTuple):
-    name: int
+    id: int  # The same on all its ranks; 0 before its first collective call.
     calls: int
-    messages: int
-    aside: int
+    p2p_comm: int
+    control_comm: int
     shared_memory: int
 
 
-class Entry(NamedTuple):
+@schema.record
+class HistoryEntry(NamedTuple):
     """A collective call in a communicator's history."""
 
     number: int
@@ -98,11 +132,12 @@ class Entry(NamedTuple):
     site: int
 
 
-class Activity(NamedTuple):
+@schema.record
+class ThreadSnapshot(NamedTuple):
     """What a thread is doing in the core."""
 
-    episode: int
-    thread: int
+    sequence: int
+    tid: int
     slot: int
     signature_hash: int
     site: int
@@ -116,6 +151,7 @@ class Activity(NamedTuple):
     recvtag: int
 
 
+@schema.record
 class OpenRequest(NamedTuple):
     slot: int
     signature_hash: int
@@ -127,7 +163,8 @@ class OpenRequest(NamedTuple):
     recvtag: int
 
 
-class Tally(NamedTuple):
+@schema.record
+class DerivativeCounts(NamedTuple):
     """This process's derivative messages, and the last one that it sent."""
 
     sent: int
@@ -141,19 +178,21 @@ _TABLE = ctypes.POINTER(_INT)
 LogHook = ctypes.CFUNCTYPE(None, _TABLE, _INT)
 ExplainHook = ctypes.CFUNCTYPE(_POINTER, _TABLE, _TEXT)
 
-_SIGNATURES = {
+# The result and the arguments of each function in `native/api/exports.cc`.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "rw_set_hooks": (None, LogHook, ExplainHook),
     "rw_set_logging": (None, _INT),
-    "rw_load_mpi": (_TEXT, _TEXT, _POINTER),
+    "rw_load_mpi": (_TEXT, _TEXT, _POINTER, _POINTER),
+    "rw_set_device": (None, _INT, _INT, _INT),
     "rw_set_object": (None, _INT, _POINTER),
     "rw_add_comm": (_TEXT, _INT, _INT, _INT, _INT, _INT, _INT),
     "rw_remove_comm": (_TEXT, _INT),
     "rw_execute": (_TEXT, _POINTER, _INT, _POINTER),
     "rw_read_comm": (_TABLE, _POINTER, _INT),
     "rw_read_history": (_TABLE, _POINTER, _INT, _INT),
-    "rw_read_activities": (_TABLE, _POINTER),
+    "rw_read_thread_states": (_TABLE, _POINTER),
     "rw_read_requests": (_TABLE, _POINTER, _INT),
-    "rw_read_tally": (_TABLE, _POINTER),
+    "rw_read_derivative_counts": (_TABLE, _POINTER),
     "rw_abandon_requests": (None,),
     "rw_fail_at_exit": (None,),
 }
@@ -161,19 +200,10 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    # An editable install keeps the compiled file in a second folder of the package.
-    for folder in sys.modules["rankwise"].__path__:
-        path = Path(folder, "librankwise_core.so")
-        if path.exists():
-            core = ctypes.CDLL(str(path))
-            for name, (result, *arguments) in _SIGNATURES.items():
-                function = getattr(core, name)
-                function.restype, function.argtypes = result, arguments
-            return core
-    raise ImportError(
-        "rankwise: the compiled core, librankwise_core.so, is missing. "
-        "Install the package with pip, which builds it."
-    )
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = schema.function(name)
+        function.restype, function.argtypes = result, arguments
+    return schema.load()
 
 
 def integers(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
@@ -191,30 +221,31 @@ def execute(fields: Sequence[int], spans: Sequence[tuple[int, int]] = ((0, 0),) 
     check(library().rw_execute(integers(fields), len(fields), flat))
 
 
-def _read(function: str, row: type[_Row], *arguments: int) -> list[_Row]:
+def _read(function: str, record: type[_Record], *arguments: int) -> list[_Record]:
     length = ctypes.c_size_t()
     table = getattr(library(), function)(ctypes.byref(length), *arguments)
-    width = len(row._fields)  # type: ignore[attr-defined]
-    return [row(*table[start : start + width]) for start in range(0, length.value, width)]
+    width = len(vars(record)["_fields"])
+    return [record(*table[row * width : (row + 1) * width]) for row in range(length.value)]
 
 
 def comm_state(slot: int) -> CommState:
     return _read("rw_read_comm", CommState, slot)[0]
 
 
-def history(slot: int, *, whole: bool) -> list[Entry]:
+def history(slot: int, *, whole: bool) -> list[HistoryEntry]:
     """Checkpoints of the communicator's calls and, if `whole`, all of the recent ones."""
-    return sorted(set(_read("rw_read_history", Entry, slot, whole)))
+    return sorted(set(_read("rw_read_history", HistoryEntry, slot, whole)))
 
 
-def thread_states() -> list[Activity]:
-    return _read("rw_read_activities", Activity)
+def thread_states() -> list[ThreadSnapshot]:
+    """Of the threads that are in a call."""
+    return _read("rw_read_thread_states", ThreadSnapshot)
 
 
 def open_requests(*, unmatched: bool) -> list[OpenRequest]:
-    """The requests that nobody has waited for, or those of their messages that are under way."""
+    """The requests that nobody has waited for, or those of their messages that are in flight."""
     return _read("rw_read_requests", OpenRequest, unmatched)
 
 
-def tally() -> Tally:
-    return _read("rw_read_tally", Tally)[0]
+def derivative_counts() -> DerivativeCounts:
+    return _read("rw_read_derivative_counts", DerivativeCounts)[0]

@@ -56,10 +56,10 @@ def place(site: int) -> str:
 def signature(description: str, exact: object = "") -> int:
     """A number that is equal on two ranks if `description` and the `repr` of `exact` are."""
     digest = hashlib.blake2b(f"{description}{exact!r}".encode(), digest_size=8).digest()
-    what = int.from_bytes(digest) >> 1
-    _descriptions[what] = description
-    return what
+    signature_hash = int.from_bytes(digest) >> 1
+    _descriptions[signature_hash] = description
+    return signature_hash
 
 
-def description(what: int) -> str:
-    return _descriptions.get(what, "a call compiled elsewhere")
+def description(signature_hash: int) -> str:
+    return _descriptions.get(signature_hash, "a call compiled elsewhere")

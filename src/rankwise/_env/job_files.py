@@ -1,6 +1,6 @@
-"""What a rank notes in the folder of `rankwise run`, for when it does not end in good order.
+"""The marker files that a rank writes in the folder of `rankwise run`, in case it is killed.
 
-A rank on a host without that folder notes nothing.
+A rank on a host without that folder writes none.
 """
 
 import contextlib
@@ -8,12 +8,12 @@ import os
 import re
 from pathlib import Path
 
-FOLDER = "_RANKWISE_NOTES"
+FOLDER = "_RANKWISE_JOB_FOLDER"
 _SEGMENT = re.compile(r"/dev/shm/(?:mpich_|ucx_shm_|sm_segment\.|vader_segment\.)[\w.-]+$", re.M)
 
 
 def started() -> None:
-    """Notes that the rank runs, and which files the MPI library has in shared memory."""
+    """Records that the rank runs, and which files the MPI library has in shared memory."""
     with contextlib.suppress(KeyError, OSError):
         _own("running").touch()
         _own("segments").write_text(

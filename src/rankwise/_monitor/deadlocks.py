@@ -4,33 +4,31 @@ import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 
-from rankwise._core.native import ANY_SOURCE, ANY_TAG, Phase
-from rankwise._monitor import layout
-from rankwise._monitor.records import Route, Status, Wait
-
-_REMEMBERED = 256  # The length of the core's history.
+from rankwise._core.native import ANY_SOURCE, ANY_TAG, HISTORY_LENGTH, Phase
+from rankwise._monitor import reports
+from rankwise._monitor.records import Endpoint, Heartbeat, Wait
 
 
-class Graph:
+class WaitForGraph:
     """`positions[comm][rank]` is the number of the last collective that the rank has entered."""
 
     def __init__(
-        self, statuses: Mapping[int, Status], positions: Mapping[int, Mapping[int, int]]
+        self, heartbeats: Mapping[int, Heartbeat], positions: Mapping[int, Mapping[int, int]]
     ) -> None:
-        self.statuses, self._positions = statuses, positions
-        self.ended = {rank for rank, status in statuses.items() if status.ending}
+        self.heartbeats, self._positions = heartbeats, positions
+        self.ended = {rank for rank, heartbeat in heartbeats.items() if heartbeat.exit_state}
         self._awaited_in = functools.cache(self._awaited_in_collective)
 
     def awaited(self, rank: int, wait: Wait) -> frozenset[int]:
-        """The ranks of which one has to act for the wait to end; none if data is on its way."""
+        """The ranks of which one has to act for the wait to end; none if data is in flight."""
         if wait.phase == Phase.SET_UP:
             return frozenset(wait.members) - {rank}
         if wait.phase == Phase.COLLECTIVE:
             return self._awaited_in(wait.comm, wait.number, wait.members)
         peers: set[int] = set()
-        for route in wait.routes:
-            candidates = wait.members if route.peer == ANY_SOURCE else [route.peer]
-            if any(self._offered(rank, route, peer) for peer in candidates):
+        for endpoint in wait.endpoints:
+            candidates = wait.members if endpoint.peer == ANY_SOURCE else [endpoint.peer]
+            if any(self._has_match(rank, endpoint, peer) for peer in candidates):
                 return frozenset()
             peers.update(candidates)
         return frozenset(peers)
@@ -40,89 +38,93 @@ class Graph:
     ) -> frozenset[int]:
         positions = {member: self._positions.get(comm, {}).get(member, 0) for member in members}
         for member in members:
-            for wait in self.statuses.get(member, Status()).waits:
+            for wait in self.heartbeats.get(member, Heartbeat()).waits:
                 if wait.comm == comm and wait.phase == Phase.COLLECTIVE:
                     positions[member] = max(positions[member], wait.number)
         behind = frozenset(member for member in members if positions[member] < number)
         # A rank this far ahead cannot show that it made the same call, and it has done its part.
-        return behind or frozenset(m for m in members if positions[m] >= number + _REMEMBERED)
+        return behind or frozenset(m for m in members if positions[m] >= number + HISTORY_LENGTH)
 
-    def _offered(self, rank: int, route: Route, peer: int) -> bool:
-        status = self.statuses.get(peer, Status())
+    def _has_match(self, rank: int, endpoint: Endpoint, peer: int) -> bool:
+        heartbeat = self.heartbeats.get(peer, Heartbeat())
         return any(
-            (other.comm, other.derivative) == (route.comm, route.derivative)
-            and other.outgoing != route.outgoing
+            (other.comm, other.derivative) == (endpoint.comm, endpoint.derivative)
+            and other.outgoing != endpoint.outgoing
             and other.peer in (rank, ANY_SOURCE)
-            and (other.tag == route.tag or ANY_TAG in (other.tag, route.tag))
+            and (other.tag == endpoint.tag or ANY_TAG in (other.tag, endpoint.tag))
             for other in (
-                *status.offers,
-                *(other for wait in status.waits for other in wait.routes),
+                *heartbeat.posted,
+                *(other for wait in heartbeat.waits for other in wait.endpoints),
             )
         )
 
     def waits(self, ranks: Iterable[int]) -> list[tuple[int, Wait]]:
-        return [(rank, wait) for rank in ranks for wait in self.statuses[rank].waits]
+        return [(rank, wait) for rank in ranks for wait in self.heartbeats[rank].waits]
 
-    def hopeless(
-        self, parked: Set[int], settled: Set[int], patience: float
+    def deadlocked(
+        self, blocked: Set[int], exited: Set[int], grace: float
     ) -> list[tuple[int, Wait]]:
-        """The waits that cannot end, given ranks that are long `parked` or ended (`settled`)."""
+        """The waits that cannot end, given ranks that have long been `blocked` or `exited`."""
         waiters = collections.defaultdict(set)
         abandoned = []
-        for rank, wait in self.waits(self.statuses):
+        for rank, wait in self.waits(self.heartbeats):
             awaited = self.awaited(rank, wait)
             waiters[awaited].add(rank)
-            if awaited and awaited <= settled and wait.age > patience:
+            if awaited and awaited <= exited and wait.age > grace:
                 abandoned.append((rank, wait))
 
         # A rank can go on if any rank that it waits for can.
-        stuck = {*parked, *settled}
-        rescues = collections.defaultdict(list)
+        stuck = {*blocked, *exited}
+        waiting_for = collections.defaultdict(list)
         free = []
         for awaited, ranks in waiters.items():
             if not awaited or not awaited <= stuck:
                 free.append(ranks)
             for other in awaited:
-                rescues[other].append(ranks)
+                waiting_for[other].append(ranks)
         while free:
-            for rank in (free.pop() & stuck) - settled:
+            for rank in (free.pop() & stuck) - exited:
                 stuck.remove(rank)
-                free += rescues.pop(rank, [])
-        return self.waits(sorted(stuck - settled)) or abandoned
+                free += waiting_for.pop(rank, [])
+        return self.waits(sorted(stuck - exited)) or abandoned
 
     def report(self, headline: str, waits: Sequence[tuple[int, Wait]], advice: str) -> str:
         rows: list[tuple[int, Sequence[str]]] = []
         distinct, hints = set(), set()
         for rank, wait in waits:
             distinct.add(awaited := self.awaited(rank, wait))
-            rows.append((rank, (*wait.line, f"{_waits_for(wait, awaited)} on {wait.title}")))
-            rows += [(rank, [_stray(route)]) for route in wait.strays]
-            if wait.line.derivative or any(route.derivative for route in wait.strays):
-                hints.add(layout.TIE_HINT)
+            rows.append((rank, (*wait.label, f"{_waits_for(wait, awaited)} on {wait.comm_name}")))
+            rows += [(rank, [_unexpected(endpoint)]) for endpoint in wait.unexpected]
+            if wait.label.derivative or any(endpoint.derivative for endpoint in wait.unexpected):
+                hints.add(reports.TIE_HINT)
         for rank in set().union(*distinct) - {rank for rank, _ in waits}:
             if rank in self.ended:
                 rows.append((rank, ["has ended (sys.exit, or the end of its script)"]))
             else:
-                own = [(rank, wait.line) for wait in self.statuses.get(rank, Status()).waits]
+                own = [(rank, wait.label) for wait in self.heartbeats.get(rank, Heartbeat()).waits]
                 rows += own or [(rank, ["is not in a rankwise call, or cannot be reached"])]
-        return layout.report(headline, rows, advice, *hints)
+        return reports.report(headline, rows, advice, *hints)
 
 
-def _tag(route: Route) -> str:
-    return "any tag" if route.tag == ANY_TAG else f"tag {route.tag}"
+def _peer(endpoint: Endpoint) -> str:
+    return "any rank" if endpoint.peer == ANY_SOURCE else f"rank {endpoint.peer}"
+
+
+def _tag(endpoint: Endpoint) -> str:
+    return "any tag" if endpoint.tag == ANY_TAG else f"tag {endpoint.tag}"
 
 
 def _waits_for(wait: Wait, awaited: frozenset[int]) -> str:
-    if wait.routes:
+    if wait.endpoints:
         return "waits to " + " and to ".join(
-            f"{'send to' if route.outgoing else 'receive from'} "
-            f"{'any rank' if route.peer == ANY_SOURCE else f'rank {route.peer}'} with {_tag(route)}"
-            for route in wait.routes
+            f"{'send to' if endpoint.outgoing else 'receive from'} "
+            f"{_peer(endpoint)} with {_tag(endpoint)}"
+            for endpoint in wait.endpoints
         )
     number = f" in call {wait.number}" * (wait.phase == Phase.COLLECTIVE)
-    return f"waits for {layout.ranks(awaited) if awaited else 'data that is on its way'}{number}"
+    return f"waits for {reports.ranks(awaited) if awaited else 'data that is on its way'}{number}"
 
 
-def _stray(route: Route) -> str:
-    kind = "derivative" if route.derivative else "message"
-    return f"has not received a {kind} that came from rank {route.peer} with {_tag(route)}"
+def _unexpected(endpoint: Endpoint) -> str:
+    kind = "derivative" if endpoint.derivative else "message"
+    return f"has not received a {kind} that came from rank {endpoint.peer} with {_tag(endpoint)}"

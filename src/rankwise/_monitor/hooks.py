@@ -3,18 +3,17 @@
 import ctypes
 import sys
 import threading
-from typing import Any
 
 from rankwise import _comm
 from rankwise._core import mpi_library, native, sites
 from rankwise._core.native import Kind
 from rankwise._dispatch import tokens
-from rankwise._monitor import mismatches, observer
-from rankwise._monitor.records import Entry
+from rankwise._monitor import mismatches, sampler
+from rankwise._monitor.records import RecordedCall
 
 _LOGGED_AS = {Kind.PREFIX: "Scan", Kind.PERMUTE: "Sendrecv", Kind.HOLD: "Start"}
 # By thread. A `threading.local` would not do: on XLA's threads it ends with each hook.
-_texts: dict[int, Any] = {}
+_texts: dict[int, "ctypes.Array[ctypes.c_char]"] = {}
 
 
 def set_logging(on: bool) -> None:
@@ -36,15 +35,13 @@ def set_logging(on: bool) -> None:
     native.library().rw_set_logging(bool(on))
 
 
-def _read(fields: Any) -> native.CallHeader:
+def _read(fields: "ctypes._Pointer[ctypes.c_int64]") -> native.CallHeader:
     return native.CallHeader(*fields[: len(native.CallHeader._fields)])
 
 
 @native.LogHook
-def _log(fields: Any, rank: int) -> None:
+def _log(fields: "ctypes._Pointer[ctypes.c_int64]", rank: int) -> None:
     call = _read(fields)
-    if call.flags & native.UNLOGGED:
-        return
     name = _LOGGED_AS.get(Kind(call.kind), Kind(call.kind).name.capitalize())
     if call.kind == Kind.SENDRECV:
         name = sites.description(call.signature_hash).partition("(")[0].capitalize()
@@ -56,7 +53,7 @@ def _log(fields: Any, rank: int) -> None:
 
 
 @native.ExplainHook
-def _explain(fields: Any, cause: bytes | None) -> int:
+def _explain(fields: "ctypes._Pointer[ctypes.c_int64]", cause: bytes | None) -> int:
     call = _read(fields)
     try:
         text = _mismatch(call) if cause is None else _failure(call, cause.decode(errors="replace"))
@@ -72,22 +69,27 @@ def _explain(fields: Any, cause: bytes | None) -> int:
 
 def _failure(call: native.CallHeader, cause: str) -> str:
     rank = mpi_library.loaded().COMM_WORLD.rank if mpi_library.running() else 0
-    line = observer.line_of(call)
-    return f"rankwise: {line.call} at {line.place} on rank {rank}: {cause}"
+    label = sampler.label_of(call)
+    return f"rankwise: {label.call} at {label.place} on rank {rank}: {cause}"
 
 
 def _mismatch(call: native.CallHeader) -> str:
     """Every rank of the communicator is here, and all get the same words."""
     group, state = _comm.groups[call.slot], native.comm_state(call.slot)
-    log = observer.log_of(group)
+    history = sampler.history_of(group)
     # Any digest will do for the last call, if it is equal where the calls are.
-    log.entries[state.calls + 1] = Entry(
-        call.signature_hash, call.signature_hash, observer.line_of(call), pending=True
+    history.calls[state.calls + 1] = RecordedCall(
+        call.signature_hash, call.signature_hash, sampler.label_of(call), pending=True
     )
-    aside = mpi_library.wrap(state.aside)
-    logs = aside.gather(log)
-    text = logs and mismatches.explain(dict(zip(group.members, logs, strict=True)), compared=True)
-    return aside.bcast(text) or f"rankwise: {mismatches.HEADLINE} an earlier call on {group.name}."
+    control_comm = mpi_library.wrap(state.control_comm)
+    histories = control_comm.gather(history)
+    text = histories and mismatches.explain(
+        dict(zip(group.members, histories, strict=True)), compared=True
+    )
+    return (
+        control_comm.bcast(text)
+        or f"rankwise: {mismatches.HEADLINE} an earlier call on {group.name}."
+    )
 
 
 def install() -> None:

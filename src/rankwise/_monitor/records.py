@@ -1,10 +1,10 @@
-"""What the ranks tell each other."""
+"""What the monitor's threads send each other."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Line(NamedTuple):
+class Label(NamedTuple):
     """A call as a report shows it."""
 
     call: str
@@ -15,8 +15,8 @@ class Line(NamedTuple):
         return self.call.endswith(("tangent", "backward pass"))
 
 
-class Route(NamedTuple):
-    """One end of a message that is not yet matched."""
+class Endpoint(NamedTuple):
+    """The send or the receive of a message that is not yet matched."""
 
     comm: int
     derivative: bool
@@ -28,50 +28,55 @@ class Route(NamedTuple):
 class Wait(NamedTuple):
     """A call that has not returned since the previous sample."""
 
-    episode: tuple[int, int]
+    key: tuple[int, int]  # The thread, and its sequence number.
     age: float
-    line: Line
+    label: Label
     phase: int
     comm: int  # The same number on all its ranks.
-    title: str
+    comm_name: str
     members: Sequence[int]
-    number: int  # Of a collective.
-    routes: tuple[Route, ...]
-    strays: tuple[Route, ...]  # Messages that have arrived, and that nothing has received.
+    number: int = 0  # Of a collective.
+    endpoints: tuple[Endpoint, ...] = ()
+    unexpected: tuple[Endpoint, ...] = ()  # Messages that have arrived, and match no receive.
 
 
-class Ending(NamedTuple):
+class ExitState(NamedTuple):
     """What a rank has left behind at the end of its program."""
 
-    unwaited: list[Line]
-    derivatives_sent: int
-    derivatives_received: int
-    last_derivative: Line
+    unwaited: Sequence[Label] = ()
+    derivatives_sent: int = 0
+    derivatives_received: int = 0
+    last_derivative: Label = Label("", "")
 
 
-class Status(NamedTuple):
+class Heartbeat(NamedTuple):
+    """A rank's state at one sample. An empty one is sent only if the last had waits."""
+
     waits: tuple[Wait, ...] = ()
-    parked: bool = False  # Nothing on this rank can move unless one of its waits ends.
-    offers: tuple[Route, ...] = ()  # Of its non-blocking calls.
+    blocked: bool = False  # Nothing on this rank can move unless one of its waits ends.
+    posted: tuple[Endpoint, ...] = ()  # Of its non-blocking calls.
     checkpoints: tuple[tuple[int, list[tuple[int, int]]], ...] = ()  # comm, new (number, digest)s
-    closed: tuple[tuple[int, int], ...] = ()  # comm, size
-    ending: Ending | None = None
+    freed: tuple[tuple[int, int], ...] = ()  # comm, size
+    exit_state: ExitState | None = None
 
 
-class Entry(NamedTuple):
+class RecordedCall(NamedTuple):
     digest: int
     signature_hash: int
-    line: Line
+    label: Label
     pending: bool = False  # The ranks are still comparing it.
 
 
-class Log(NamedTuple):
-    """The calls on one communicator that a rank still remembers, by number."""
+class History(NamedTuple):
+    """The collective calls on one communicator that a rank still has, by number."""
 
-    title: str
-    entries: dict[int, Entry]
+    comm_name: str
+    calls: dict[int, RecordedCall]
     ended: bool = False
 
 
-# For a rank that has raised: the report on a mismatch, if any, and the calls that ranks are in.
-Findings = tuple[str, list[tuple[int, Line]]]
+class ErrorContext(NamedTuple):
+    """What a rank that has raised prints after its traceback."""
+
+    mismatch: str = ""  # The report on one, which may be the exception's cause.
+    calls: Sequence[tuple[int, Label]] = ()  # That ranks are in.

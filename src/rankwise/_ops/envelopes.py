@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rankwise._comm import Group
-from rankwise._core import mpi_library, native
+from rankwise._core import mpi_library, native, schema
 from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.typing import Peer, Tag
@@ -47,6 +47,9 @@ class Envelope(NamedTuple):
             if_traced if isinstance(value, jax.Array) else value == wild
             for value, wild in ((self.source, native.ANY_SOURCE), (self.recvtag, native.ANY_TAG))
         )
+
+
+schema.record(Envelope, field_bytes=4)
 
 
 def envelope(

@@ -36,7 +36,7 @@ def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
 
 
 def type_code(dtype: Any) -> int:
-    return _TYPE_CODES.get(np.dtype(dtype).name, 0)
+    return _TYPE_CODES.get(np.dtype(dtype).name, _TYPE_CODES["bytes"])
 
 
 def call_core(

@@ -40,7 +40,7 @@ def enter(name, scale=1):
     gpu.aware = kinds[rank] == AWARE
     gpu.on_cpu = kinds[rank] == CPU or ("CPU" in name and rank == 1)
     os.environ.update(RANKWISE_SHM=str(int(window)), _RANKWISE_GPU_PIECE=str(pieces[rank] * scale))
-    native.check(native.library().rw_load_mpi(os.fsencode(MPI.__file__), mpi_library._abi(MPI)))
+    mpi_library.load_into_core(MPI)
     gpus.cuda.is_wanted = lambda: kinds[rank] != CPU
     gpus._visible = lambda: (f"GPU {rank}",)
     gpus.start(MPI)

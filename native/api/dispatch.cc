@@ -1,0 +1,74 @@
+#include "api/dispatch.h"
+
+#include <atomic>
+
+#include "collectives/collectives.h"
+#include "memory/device.h"
+#include "mpi/reductions.h"
+#include "p2p/requests.h"
+#include "p2p/sendrecv.h"
+
+namespace rankwise {
+namespace {
+
+Hooks hooks{};
+std::atomic<bool> logging{false};
+
+// Whether data on a GPU has to pass through host memory.
+bool needs_staging(const Communicator& comm, const CallHeader& call) {
+  if (call.kind == Kind::kSendrecv) return comm.has_mpi && !device_settings.aware;
+  if (has(call.kind, kRequest) || comm.size == 1) return false;
+  return !comm.cuda_aware || !takes_device_pointers(call);
+}
+
+}  // namespace
+
+void dispatch(Frame& frame) {
+  const CallHeader& call = frame.call;
+  CallScope scope(call);
+  Communicator& comm = comm_at(call.slot);
+  if (logging.load(std::memory_order_relaxed) && !(call.flags & (kChecked | kUnlogged))) {
+    hooks.log(&call, comm.rank);
+  }
+  Device* device = Device::current();
+  if (device != nullptr && needs_staging(comm, call)) device->stage(frame);
+  switch (call.kind) {
+    case Kind::kSendrecv:
+      return sendrecv(comm, scope.thread, frame);
+    case Kind::kIsend:
+    case Kind::kIrecv:
+      return start_messages(comm, frame);
+    case Kind::kHold:
+      return hold(frame);
+    case Kind::kWait:
+      return wait(scope.thread, frame);
+    default:
+      return collective(comm, scope.thread, frame);
+  }
+}
+
+void set_hooks(Hooks new_hooks) { hooks = new_hooks; }
+void set_logging(bool on) { logging = on; }
+
+const char* explain(const CallHeader& call) noexcept {
+  try {
+    throw;
+  } catch (const Mismatch&) {
+    return hooks.explain(&call, nullptr);
+  } catch (const std::bad_alloc&) {
+    return hooks.explain(&call, "it ran out of memory. Send the data in smaller parts.");
+  } catch (const std::exception& error) {
+    return hooks.explain(&call, error.what());
+  }
+}
+
+const char* execute(Frame& frame) noexcept {
+  try {
+    dispatch(frame);
+    return nullptr;
+  } catch (...) {
+    return explain(frame.call);
+  }
+}
+
+}  // namespace rankwise

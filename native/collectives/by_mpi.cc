@@ -1,0 +1,239 @@
+#include "collectives/by_mpi.h"
+
+#include <algorithm>
+
+#include "collectives/contributors.h"
+#include "memory/memory.h"
+#include "mpi/backoff.h"
+#include "mpi/reductions.h"
+#include "p2p/messages.h"
+
+namespace rankwise::by_mpi {
+namespace {
+
+int narrow(size_t count) { return static_cast<int>(count); }  // After `mpi.fits`.
+
+// Staged data is cut, so that one piece is copied to or from the GPU while MPI moves another.
+size_t piece_for(const Communicator& comm, const CallHeader& call) {
+  return comm.cuda_aware && takes_device_pointers(call) ? SIZE_MAX : comm.piece;
+}
+
+bool blocks_fit(const Communicator& comm, Span whole, size_t piece) {
+  return whole.bytes <= piece || whole.bytes / comm.size <= piece;
+}
+
+// MPI cannot scan from the last rank down, so each rank swaps places with its mirror image.
+void mirror(Communicator& comm, Span from, Span to) {
+  int image = comm.size - 1 - comm.rank;
+  if (image == comm.rank) return copy_bytes(to.data, from.data, to.bytes);
+  Plan& plan = comm.plan.reset(1);
+  plan.sends.push_back({image, 0, from});
+  plan.receives.push_back({image, 0, to});
+  exchange(comm);
+}
+
+void reduce_pieces(Communicator& comm, const CallHeader& call, Span in, Span out) {
+  Handle type = mpi.type(call.type), op = mpi_op_for(call), on = comm.collective_comm;
+  int root = static_cast<int>(call.root);
+  auto step = [&](size_t offset, int count) {
+    size_t bytes = count * size_of(call.type);
+    fetch(in.part(offset, bytes));
+    if (call.kind == Kind::kReduce && comm.rank != root) {
+      return mpi.Reduce(in.data + offset, nullptr, count, type, op, root, on);
+    }
+    std::byte* piece = out.data + offset;
+    copy_bytes(piece, in.data + offset, bytes);
+    if (call.kind == Kind::kAllreduce) {
+      mpi.Allreduce(mpi.in_place_buffer(), piece, count, type, op, on);
+    } else if (call.kind == Kind::kPrefix) {
+      (call.flags & kExclusive ? mpi.Exscan : mpi.Scan)(mpi.in_place_buffer(), piece, count, type,
+                                                        op, on);
+    } else {
+      mpi.Reduce(mpi.in_place_buffer(), piece, count, type, op, root, on);
+    }
+    deliver({piece, bytes});
+  };
+  in_pieces(in.bytes, call.type, step, piece_for(comm, call));
+}
+
+// Replaces the parts by their pieces, with every part's first piece first.
+void cut(std::vector<Part>& parts, size_t piece) {
+  size_t longest = 0;
+  for (const Part& part : parts) longest = std::max(longest, part.span.bytes);
+  for (size_t offset = piece, whole = parts.size(); offset < longest; offset += piece) {
+    for (size_t index = 0; index < whole; ++index) {
+      Part part = parts[index];
+      if (offset >= part.span.bytes) continue;
+      part.span = part.span.part(offset, std::min(piece, part.span.bytes - offset));
+      parts.push_back(part);
+    }
+  }
+  for (Part& part : parts) part.span.bytes = std::min(part.span.bytes, piece);
+}
+
+}  // namespace
+
+void compare(Communicator& comm, int64_t digest) {
+  int64_t extremes[] = {digest, -digest};
+  Handle request = 0;
+  mpi.Iallreduce(mpi.in_place_buffer(), extremes, 2, mpi.type(Type::kI64), mpi.max,
+                 comm.control_comm, &request);
+  complete(request);
+  if (extremes[0] != -extremes[1]) throw Mismatch();
+}
+
+void reduce(Communicator& comm, const Frame& frame) {
+  if (frame.call.kind == Kind::kPrefix && (frame.call.flags & kReverse)) {
+    Buffer mirrored(frame.in.bytes);
+    mirror(comm, frame.in, mirrored.span());
+    reduce_pieces(comm, frame.call, mirrored.span(), mirrored.span());
+    mirror(comm, mirrored.span(), frame.out);
+  } else {
+    reduce_pieces(comm, frame.call, frame.in, frame.out);
+  }
+  if (Contributors(comm, frame.call).none()) clear(frame.out);
+}
+
+void reduce_scatter(Communicator& comm, const Frame& frame) {
+  const CallHeader& call = frame.call;
+  Handle type = mpi.type(call.type), op = mpi_op_for(call);
+  Blocks blocks(frame.in, frame, comm.size);
+  if (frame.in.bytes == 0) return;
+  if (mpi.fits(frame.in.bytes) && blocks_fit(comm, frame.in, comm.piece)) {
+    fetch(frame.in);
+    for (int peer = 0; peer < comm.size; ++peer) {
+      comm.counts[peer] = narrow(blocks.bytes(peer) / size_of(call.type));
+    }
+    std::byte nothing[1];  // MPI may refuse a null buffer even for a count of zero.
+    return mpi.Reduce_scatter(frame.in.data, frame.out.bytes != 0 ? frame.out.data : nothing,
+                              comm.counts.data(), type, op, comm.collective_comm);
+  }
+  for (int root = 0; root < comm.size; ++root) {
+    Span block = blocks.next();
+    auto step = [&](size_t offset, int count) {
+      Span in = block.part(offset, count * size_of(call.type));
+      Span out = root == comm.rank ? frame.out.part(offset, in.bytes) : Span();
+      fetch(in);
+      mpi.Reduce(in.data, out.data, count, type, op, root, comm.collective_comm);
+      deliver(out);
+    };
+    in_pieces(block.bytes, call.type, step, comm.piece);
+  }
+}
+
+bool try_builtin(Communicator& comm, const Frame& frame) {
+  Span in = frame.in, out = frame.out;
+  Handle bytes = mpi.type(Type::kByte), on = comm.collective_comm;
+  int root = static_cast<int>(frame.call.root);
+  Kind kind = frame.call.kind;
+  size_t limit = piece_for(comm, frame.call);
+  if (kind == Kind::kBcast) {
+    if (comm.rank == root) forward(out, in.data);
+    auto step = [&](size_t offset, int count) {
+      Span piece = (comm.rank == root ? in : out).part(offset, count);
+      if (comm.rank == root) fetch(piece);
+      mpi.Bcast(piece.data, count, bytes, root, on);
+      if (comm.rank != root) deliver(piece);
+    };
+    in_pieces(out.bytes, Type::kByte, step, limit);
+    return true;
+  }
+  if (kind == Kind::kAllgather && frame.list_size != 0 && out.bytes != 0 && mpi.fits(out.bytes) &&
+      blocks_fit(comm, out, limit)) {
+    Blocks blocks(out, frame, comm.size);
+    for (int peer = 0; peer < comm.size; ++peer) {
+      Span block = blocks.next();
+      comm.counts[peer] = narrow(block.bytes);
+      comm.offsets[peer] = narrow(block.data - out.data);
+      if (peer == comm.rank) copy_bytes(block.data, in.data, in.bytes);
+    }
+    mpi.Allgatherv(mpi.in_place_buffer(), 0, bytes, out.data, comm.counts.data(),
+                   comm.offsets.data(), bytes, on);
+    return true;
+  }
+
+  // From here on every rank has a block of the same size, and so comes to the same answer.
+  size_t block = kind == Kind::kScatter    ? out.bytes
+                 : kind == Kind::kAlltoall ? in.bytes / comm.size
+                                           : in.bytes;
+  if (frame.list_size != 0 || block == 0 || block > limit || !mpi.fits(block * comm.size)) {
+    return false;
+  }
+  // Two ranks have no algorithm to choose, and a plan overlaps the copy of their own blocks.
+  if (kind == Kind::kAllgather && comm.size == 2 && block >= (64 << 10)) return false;
+  if (kind != Kind::kScatter || comm.rank == root) fetch(in);
+  int count = narrow(block);
+  switch (kind) {
+    case Kind::kAllgather:
+      mpi.Allgather(in.data, count, bytes, out.data, count, bytes, on);
+      return true;
+    case Kind::kAlltoall:
+      mpi.Alltoall(in.data, count, bytes, out.data, count, bytes, on);
+      return true;
+    case Kind::kGather:
+      mpi.Gather(in.data, count, bytes, out.data, count, bytes, root, on);
+      return true;
+    case Kind::kScatter:
+      mpi.Scatter(in.data, count, bytes, out.data, count, bytes, root, on);
+      return true;
+    default:
+      return false;
+  }
+}
+
+void exchange(Communicator& comm) {
+  Plan& plan = comm.plan;
+  // A part whose size the receiver has to verify stays one message.
+  if (comm.piece != SIZE_MAX && !comm.cuda_aware && !plan.local_sizes) {
+    cut(plan.sends, comm.piece);
+    cut(plan.receives, comm.piece);
+  }
+  // Only `local_sizes` plans send more than one lane to a peer, and they have few.
+  auto tag = [&](const Part& part) { return plan.local_sizes ? part.lane : 0; };
+  auto travels = [&](const Part& part) { return plan.local_sizes || part.span.bytes != 0; };
+  std::vector<Handle>& requests = comm.requests;
+  requests.clear();
+  for (const Part& part : plan.receives) {
+    if (!travels(part)) continue;
+    requests.push_back(
+        post_receive(part.span, Type::kByte, part.peer, tag(part), comm.collective_comm));
+  }
+  for (const Part& part : plan.sends) {
+    if (!travels(part)) continue;
+    fetch(part.span);
+    auto post = [&](int peer) {
+      requests.push_back(post_send(part.span, Type::kByte, peer, tag(part), comm.collective_comm));
+    };
+    if (!plan.to_everyone) post(part.peer);
+    for (int peer = 0; plan.to_everyone && peer < comm.size; ++peer) {
+      if (peer != comm.rank) post(peer);
+    }
+  }
+  copy_bytes(plan.kept.data, plan.own, plan.kept.bytes);
+
+  // Every request ends before an error is thrown, since XLA then reuses the buffers.
+  const Part* wrong = nullptr;
+  std::string sent;
+  int error = 0;
+  auto request = requests.begin();
+  MpiStatus status;
+  for (const Part& part : plan.receives) {
+    if (!travels(part)) continue;
+    int code = complete(*request++, status);
+    if (is_truncation(code) || (code == 0 && mpi.bytes_of(status) != part.span.bytes)) {
+      wrong = &part;
+      sent = received_size(code, status, part.span.bytes);
+    } else if (code != 0) {
+      error = code;
+    } else {
+      deliver(part.span);
+    }
+  }
+  for (; request != requests.end(); ++request) {
+    if (int code = complete(*request, status)) error = code;
+  }
+  if (wrong != nullptr) fail_on_part(*wrong, sent);
+  if (error != 0) fail_in_mpi("MPI_Test", error);
+}
+
+}  // namespace rankwise::by_mpi

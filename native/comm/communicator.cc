@@ -1,0 +1,127 @@
+#include "comm/communicator.h"
+
+#include <algorithm>
+#include <random>
+
+#include "memory/device.h"
+#include "mpi/backoff.h"
+
+namespace rankwise {
+namespace {
+
+// Pages of slots, so that a call finds its communicator without a lock.
+constexpr int64_t kPage = 1 << 12, kPages = 1 << 16;
+std::atomic<std::atomic<Communicator*>*> pages[kPages];
+
+std::atomic<Communicator*>* entry(int64_t slot) {
+  if (slot < 0 || slot >= kPage * kPages) return nullptr;
+  auto* page = pages[slot / kPage].load(std::memory_order_acquire);
+  return page == nullptr ? nullptr : page + slot % kPage;
+}
+
+// Set-up uses non-blocking calls, whose waits yield the core when ranks outnumber cores.
+Handle duplicate(Handle comm) {
+  Handle copy = 0, request = 0;
+  mpi.Comm_idup(comm, &copy, &request);
+  complete(request);
+  mpi.Comm_set_errhandler(copy, mpi.errors_return);
+  return copy;
+}
+
+bool on_all_ranks(bool holds, Handle comm) {
+  int value = holds;
+  Handle request = 0;
+  mpi.Iallreduce(mpi.in_place_buffer(), &value, 1, mpi.type(Type::kI32), mpi.min, comm, &request);
+  complete(request);
+  return value;
+}
+
+int64_t random_id() {
+  std::random_device entropy;
+  return static_cast<int64_t>((uint64_t{entropy()} << 31 ^ entropy()) | 1);
+}
+
+}  // namespace
+
+void Communicator::set_up(ThreadState& thread) {
+  if (has_mpi) {
+    thread.enter(Phase::kSetUp);
+    collective_comm = duplicate(p2p_comm);
+    thread.enter(Phase::kRunning);
+    control_comm = duplicate(collective_comm);
+    if (owned) p2p_comm = duplicate(collective_comm);
+
+    struct RankConfig {
+      int64_t id, node, shm, check;
+      DeviceSettings device;
+    } own{random_id(), mpi.node, mpi.shm, mpi.check, device_settings};
+    std::vector<RankConfig> configs(size);
+    Handle request = 0, bytes = mpi.type(Type::kByte);
+    mpi.Iallgather(&own, sizeof own, bytes, configs.data(), sizeof own, bytes, control_comm,
+                   &request);
+    complete(request);
+    bool share = size > 1 && size <= Window::kMaxRanks;
+    cuda_aware = true;
+    for (const RankConfig& config : configs) {
+      share &= config.shm && config.node == own.node;
+      check |= config.check != 0;
+      cuda_aware &= config.device.expected && config.device.aware;
+      if (config.device.expected) piece = std::min(piece, config.device.piece);
+    }
+
+    if (share) {
+      // All ranks are here by now, so the file has a name only for a moment.
+      std::string file = "/rankwise-" + std::to_string(configs[0].id);
+      share =
+          on_all_ranks(rank != 0 || window.open(file, rank, size, collective_comm), control_comm) &&
+          on_all_ranks(rank == 0 || window.open(file, rank, size, collective_comm), control_comm);
+      if (rank == 0) Window::unlink(file);
+      if (!share) window.close();
+    }
+    id = configs[0].id;
+  }
+  size_t parts = std::max(size, 2);
+  plan.sends.reserve(parts);
+  plan.receives.reserve(parts);
+  requests.reserve(2 * parts);
+  counts.resize(size);
+  offsets.resize(size);
+  ready = true;
+}
+
+// Python calls this and the next under a lock.
+void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle handle) {
+  if (slot >= kPage * kPages) fail("a process can make ", kPage * kPages, " communicators in all.");
+  if (entry(slot) == nullptr) pages[slot / kPage] = new std::atomic<Communicator*>[kPage]();
+  auto* comm = new Communicator;
+  comm->rank = rank;
+  comm->size = size;
+  comm->has_mpi = has_mpi;
+  comm->owned = owned;
+  comm->p2p_comm = handle;
+  *entry(slot) = comm;
+}
+
+void remove_comm(int64_t slot) {
+  Communicator* comm = entry(slot)->exchange(nullptr);
+  if (comm == nullptr) return;
+  for (Backoff backoff; in_use(slot);) backoff.pause();
+  if (comm->has_mpi && comm->ready) {
+    mpi.Comm_free(&comm->collective_comm);
+    mpi.Comm_free(&comm->control_comm);
+  }
+  delete comm;
+}
+
+Communicator& comm_at(int64_t slot) {
+  auto* found = entry(slot);
+  Communicator* comm = found == nullptr ? nullptr : found->load(std::memory_order_acquire);
+  if (comm == nullptr) {
+    fail(
+        "its communicator was freed. A compiled function keeps the communicator that it was "
+        "traced with: free that after the last call, or trace the function anew with a live one.");
+  }
+  return *comm;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,50 @@
+// The state of a communicator, found by a slot number that is never reused.
+#pragma once
+
+#include "comm/history.h"
+#include "comm/plan.h"
+#include "comm/thread_state.h"
+#include "shm/window.h"
+
+namespace rankwise {
+
+struct Communicator {
+  int rank = 0, size = 1;
+  bool has_mpi = false;
+  bool owned = false;  // An `rw.Comm`, and not a user's mpi4py communicator.
+
+  Handle p2p_comm = 0;         // The user's communicator, or the duplicate that is `Comm.mpi`.
+  Handle collective_comm = 0;  // A duplicate, as is the next.
+  Handle control_comm = 0;     // Checks and, if `owned`, derivative messages.
+
+  bool ready = false;  // Whether `set_up` has run.
+  bool check = false;
+  // The ranks agree on these two, so they cut and route a call alike wherever each one's data is.
+  bool cuda_aware = false;  // All have a GPU and a CUDA-aware MPI, which then carries the data.
+  size_t piece = SIZE_MAX;  // If any has a GPU, MPI is given staged data in pieces of this size.
+  AtomicInt id;             // The same on all its ranks, and unique in the job; 0 until set up.
+  std::atomic<bool> busy{false};  // In a collective.
+  History history;
+  Window window;
+
+  // Scratch space of the current collective.
+  Plan plan;
+  std::vector<Handle> requests;
+  std::vector<int> counts, offsets;
+
+  // Where a point-to-point call travels.
+  Handle comm_for(const CallHeader& call) const {
+    return owned && (call.flags & kDerivative) ? control_comm : p2p_comm;
+  }
+
+  // Collective. It runs in the first collective call, because tracing must not communicate.
+  void set_up(ThreadState& thread);
+};
+
+RANKWISE_RECORD(CommState, int64_t id, calls, p2p_comm, control_comm, shared_memory;);
+
+void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle handle);
+void remove_comm(int64_t slot);
+Communicator& comm_at(int64_t slot);
+
+}  // namespace rankwise

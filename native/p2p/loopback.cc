@@ -1,0 +1,92 @@
+#include "p2p/loopback.h"
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "memory/memory.h"
+
+namespace rankwise::loopback {
+namespace {
+
+struct Message {
+  int64_t slot;
+  bool derivative;
+  int tag;
+  Buffer data;
+
+  bool matches(const Message& sent) const {
+    return slot == sent.slot && derivative == sent.derivative &&
+           (tag == kAnyTag || tag == sent.tag);
+  }
+};
+
+Message message(const CallHeader& call, int tag) {
+  return {call.slot, (call.flags & kDerivative) != 0, tag, {}};
+}
+
+std::mutex mutex;
+auto& in_flight = *new std::list<std::pair<Handle, Buffer>>;  // Through MPI.
+auto& unexpected = *new std::list<Message>;
+auto& posted = *new std::map<int64_t, Message>;
+auto& matched = *new std::map<int64_t, Message>;
+int64_t last_id = 0;
+
+}  // namespace
+
+void send(const Communicator& comm, const CallHeader& call, int tag, Span data, Type type) {
+  std::lock_guard lock(mutex);
+  if (comm.has_mpi) {
+    // Looks at the two oldest only and sends them to the back, so that a call takes constant time.
+    for (int i = 0; i < 2 && !in_flight.empty(); ++i) {
+      int done = 0;
+      MpiStatus status;
+      mpi.Test(&in_flight.front().first, &done, &status);
+      if (done) in_flight.pop_front();
+      if (!done) in_flight.splice(in_flight.end(), in_flight, in_flight.begin());
+    }
+    Buffer held(data);
+    Handle request = post_send(held.span(), type, comm.rank, tag, comm.comm_for(call));
+    in_flight.emplace_back(request, std::move(held));
+    return;
+  }
+  Message sent = message(call, tag);
+  sent.data = Buffer(data);
+  auto match = std::find_if(posted.begin(), posted.end(),
+                            [&](const auto& entry) { return entry.second.matches(sent); });
+  if (match == posted.end()) return unexpected.push_back(std::move(sent));
+  matched.emplace(match->first, std::move(sent));
+  posted.erase(match);
+}
+
+int64_t post(const CallHeader& call, int tag) {
+  std::lock_guard lock(mutex);
+  Message wanted = message(call, tag);
+  auto match = std::find_if(unexpected.begin(), unexpected.end(),
+                            [&](const Message& sent) { return wanted.matches(sent); });
+  if (match == unexpected.end()) {
+    posted.emplace(++last_id, std::move(wanted));
+  } else {
+    matched.emplace(++last_id, std::move(*match));
+    unexpected.erase(match);
+  }
+  return last_id;
+}
+
+RecvStatus collect(const CallHeader& call, int64_t id, Span out) {
+  std::lock_guard lock(mutex);
+  auto found = matched.extract(id);
+  if (!found) {
+    posted.erase(id);
+    fail("it would wait for ever: the only rank has sent itself no such message. ",
+         call.flags & kDerivative ? "Look for a send or a recv that needs rw.tie."
+                                  : "Send first, and compare the tags.");
+  }
+  Span data = found.mapped().data.span();
+  if (data.bytes != out.bytes) fail_on_size(call, 0, std::to_string(data.bytes), out.bytes);
+  copy_bytes(out.data, data.data, data.bytes);
+  return {0, found.mapped().tag};
+}
+
+}  // namespace rankwise::loopback

@@ -1,0 +1,19 @@
+// Messages from a rank to itself. They are buffered, so that a send never waits for a receive that
+// comes later in the same program, and they need no MPI in a single process.
+#pragma once
+
+#include "p2p/messages.h"
+
+namespace rankwise::loopback {
+
+void send(const Communicator& comm, const CallHeader& call, int tag, Span data, Type type);
+
+// The rest serves a process without MPI. Receives are matched in the order in which they are
+// posted.
+int64_t post(const CallHeader& call, int tag);
+RecvStatus collect(const CallHeader& call, int64_t id, Span out);
+inline RecvStatus receive(const CallHeader& call, int tag, Span out) {
+  return collect(call, post(call, tag), out);
+}
+
+}  // namespace rankwise::loopback

@@ -1,0 +1,126 @@
+#include "p2p/messages.h"
+
+namespace rankwise {
+namespace {
+
+constexpr int kTagLimitWithoutMpi = (1 << 30) - 1;
+
+struct {
+  std::atomic<int64_t> sent{0}, received{0};
+  AtomicInt signature_hash, site;
+} derivatives;
+
+void check_peer(const Communicator& comm, const char* name, int peer) {
+  if (peer < 0 || peer >= comm.size) {
+    fail(name, "=", peer, " is not one of the communicator's ranks. Pass 0 to ", comm.size - 1,
+         ", or None (MPI.PROC_NULL if it is traced) for no peer.");
+  }
+}
+
+void check_tag(const Communicator& comm, int tag) {
+  int64_t limit = comm.has_mpi ? mpi.tag_ub : kTagLimitWithoutMpi;
+  if (tag < 0 || tag > limit)
+    fail("tag=", tag, " is out of range. Pass a tag from 0 to ", limit, ".");
+}
+
+}  // namespace
+
+DerivativeCounts derivative_counts() {
+  return {derivatives.sent, derivatives.received, derivatives.signature_hash, derivatives.site};
+}
+
+void count_sent(const Communicator& comm, const CallHeader& call) {
+  if (!comm.owned || !(call.flags & kDerivative)) return;
+  ++derivatives.sent;
+  derivatives.signature_hash = call.signature_hash;
+  derivatives.site = call.site;
+}
+
+void count_received(const Communicator& comm, const CallHeader& call) {
+  if (comm.owned && (call.flags & kDerivative)) ++derivatives.received;
+}
+
+Envelopes::Envelopes(const Communicator& comm, const Frame& frame)
+    : comm_(comm),
+      rows_(frame.control_in.as<Envelope>()),
+      size_(frame.control_in.bytes / sizeof(Envelope)),
+      reverse_(frame.call.flags & kReverse) {
+  for (size_t index = 0; index < size_; ++index) {
+    Envelope e = (*this)[index];
+    bool wild = (e.dest != kNoPeer && (e.dest == kAnySource || e.tag == kAnyTag)) ||
+                (e.source != kNoPeer && (e.source == kAnySource || e.recvtag == kAnyTag));
+    if (wild && (frame.call.flags & kDerivative)) {
+      fail(
+          "it is the derivative of a wildcard receive whose sender is not known here. Name the "
+          "source and the tag, or use recv under jax.grad, jax.vjp or jax.jvp.");
+    }
+    if (e.dest != kNoPeer) {
+      check_peer(comm, "dest", rows_[index].dest);
+      check_tag(comm, rows_[index].tag);
+    }
+    if (e.source != kNoPeer) {
+      if (e.source != kAnySource) check_peer(comm, "source", e.source);
+      if (e.recvtag != kAnyTag) check_tag(comm, e.recvtag);
+    }
+  }
+}
+
+Envelope Envelopes::operator[](size_t index) const {
+  Envelope e = rows_[index];
+  if (!comm_.has_mpi && mpi.max_count == 0) return e;  // MPI's constants are not known.
+  for (int32_t* peer : {&e.dest, &e.source}) {
+    if (*peer == mpi.proc_null) *peer = kNoPeer;
+    if (*peer == mpi.any_source) *peer = kAnySource;
+  }
+  for (int32_t* tag : {&e.tag, &e.recvtag}) {
+    if (*tag == mpi.any_tag) *tag = kAnyTag;
+  }
+  return e;
+}
+
+Handle post_send(Span data, Type type, int dest, int tag, Handle comm) {
+  TypedCount typed(type, data.bytes);
+  Handle request = 0;
+  mpi.Isend(data.data, typed.count, typed.type, dest, tag, comm, &request);
+  return request;
+}
+
+Handle post_receive(Span data, Type type, int source, int tag, Handle comm) {
+  TypedCount typed(type, data.bytes);
+  Handle request = 0;
+  mpi.Irecv(data.data, typed.count, typed.type, mpi_source(source), mpi_tag(tag), comm, &request);
+  return request;
+}
+
+RecvStatus status_of_no_peer(const Communicator& comm) {
+  return {comm.has_mpi ? static_cast<int32_t>(mpi.proc_null) : kNoPeer, kAnyTag};
+}
+
+bool is_truncation(int code) {
+  int kind = 0;
+  return code != 0 && mpi.Error_class.raw(code, &kind) == 0 && kind == mpi.err_truncate;
+}
+
+std::string received_size(int code, const MpiStatus& status, size_t room) {
+  size_t bytes = mpi.bytes_of(status);
+  return code == 0 || bytes > room ? std::to_string(bytes) : "more than " + std::to_string(room);
+}
+
+void fail_on_size(const CallHeader& call, int source, const std::string& sent, size_t room) {
+  fail("the message from rank ", source, " has ", sent, " bytes, but like has ", room,
+       call.flags & kDerivative
+           ? ". A derivative has arrived out of turn: look for a rank that needs rw.tie."
+           : ". Give like the shapes and dtypes that the sender passes. If the sender is under "
+             "vmap, rw.tie(like, a batched value) batches like too.");
+}
+
+void publish_wait(ThreadState& thread, bool derivative, Envelope unmatched) {
+  thread.derivative = derivative;
+  thread.dest = unmatched.dest;
+  thread.tag = unmatched.tag;
+  thread.source = unmatched.source;
+  thread.recvtag = unmatched.recvtag;
+  thread.enter(Phase::kMessages);
+}
+
+}  // namespace rankwise

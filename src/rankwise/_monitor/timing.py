@@ -1,0 +1,29 @@
+"""The monitor's intervals."""
+
+import os
+from typing import NamedTuple
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    period: float  # Between a rank's samples.
+    grace: float  # For how long a state has to last to count: far longer than any message travels.
+    warn_after: float = 60.0
+    timeout: float | None = None
+    # How long a rank waits for rank 0's answer before it acts alone. Rank 0 may be cut off, or
+    # inside code that holds the GIL.
+    alone_after: float = 8.0
+
+    @property
+    def earliest(self) -> float:
+        """No younger wait can lead to a report."""
+        return min(self.grace, self.warn_after, self.timeout or self.grace)
+
+    @classmethod
+    def of_job(cls, size: int, timeout: float | None) -> "Timing":
+        period = max(0.25, size / 2000)  # Rank 0 reads a heartbeat from every rank.
+        # The tests set these two, so as not to wait.
+        speed = float(os.environ.get("_RANKWISE_MONITOR_SPEED", 1))
+        warn_after = float(os.environ.get("_RANKWISE_WARN_AFTER", 60))
+        return cls(period / speed, (2 + 4 * period) / speed, warn_after, timeout)
