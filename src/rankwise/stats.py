@@ -17,7 +17,8 @@ from rankwise import _runtime
 from rankwise._comm import CommLike
 from rankwise._core.native import Kind
 from rankwise._ops import trees
-from rankwise._ops.collectives import allreduce
+from rankwise._ops.collectives import allreduce_terms
+from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import HostArray, Tree
 from rankwise._primitives.lowering import wire_dtype
 
@@ -61,26 +62,31 @@ def _samples(
     return found, tree
 
 
-def _means(samples: list[_Samples], comm: CommLike) -> list[tuple[jax.Array, jax.Array]]:
+def _means(
+    samples: list[_Samples], structure: str, comm: CommLike
+) -> list[tuple[jax.Array, jax.Array]]:
     """Each leaf's mean and count. The count travels in the leaf's dtype, so in the same message."""
     counts = [float(math.prod(s.values.shape[axis] for axis in s.axes)) for s in samples]
     local = [
         (s.total(s.values), jnp.asarray(n, s.values.dtype))
         for s, n in zip(samples, counts, strict=True)
     ]
-    return [(total / count.real, count.real) for total, count in allreduce(local, comm=comm)]
+    totals = allreduce_terms(local, structure, comm)
+    return [(total / count.real, count.real) for total, count in totals]
 
 
-def _variances(samples: list[_Samples], ddof: float, comm: CommLike) -> list[jax.Array]:
+def _variances(
+    samples: list[_Samples], structure: str, ddof: float, comm: CommLike
+) -> list[jax.Array]:
     # Two passes, since E[x^2] - E[x]^2 cancels when the mean is far from zero. The sum of the
     # deviations takes out the rounding error of the mean.
-    means = _means(samples, comm)
+    means = _means(samples, structure, comm)
     local = []
     for s, (centre, _) in zip(samples, means, strict=True):
         deviation = s.values - centre
         local.append((s.total(deviation * deviation.conj()), s.total(deviation)))
-    found = []
-    for (squares, drift), (_, count) in zip(allreduce(local, comm=comm), means, strict=True):
+    found, totals = [], allreduce_terms(local, structure, comm)
+    for (squares, drift), (_, count) in zip(totals, means, strict=True):
         spread = (squares - drift * drift.conj() / count).real
         spread = jnp.where(spread < 0, 0, spread)
         found.append(jnp.where(count > ddof, spread / (count - ddof), jnp.nan))
@@ -120,7 +126,10 @@ def sum(
     """
     samples, tree = _samples(x, axis, jnp.sum)
     return _results(
-        samples, allreduce([s.total(s.values) for s in samples], comm=comm), tree, keepdims
+        samples,
+        allreduce_terms([s.total(s.values) for s in samples], structure_of(x), comm),
+        tree,
+        keepdims,
     )
 
 
@@ -148,7 +157,8 @@ def mean(
         4.0
     """
     samples, tree = _samples(x, axis, jnp.mean)
-    return _results(samples, [centre for centre, _ in _means(samples, comm)], tree, keepdims)
+    means = _means(samples, structure_of(x), comm)
+    return _results(samples, [centre for centre, _ in means], tree, keepdims)
 
 
 def var(
@@ -182,7 +192,7 @@ def var(
         3.0 4.0
     """
     samples, tree = _samples(x, axis, jnp.mean)
-    return _results(samples, _variances(samples, ddof, comm), tree, keepdims)
+    return _results(samples, _variances(samples, structure_of(x), ddof, comm), tree, keepdims)
 
 
 def std(
@@ -216,4 +226,5 @@ def std(
         2.0
     """
     samples, tree = _samples(x, axis, jnp.mean)
-    return _results(samples, map(jnp.sqrt, _variances(samples, ddof, comm)), tree, keepdims)
+    variances = _variances(samples, structure_of(x), ddof, comm)
+    return _results(samples, map(jnp.sqrt, variances), tree, keepdims)

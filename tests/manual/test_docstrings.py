@@ -27,6 +27,7 @@ def public(namespace, prefix):
 
 
 PUBLIC = dict(public(rw, "rw"))
+NOTHING = (None, "None")
 
 
 @pytest.mark.ranks(2)
@@ -46,5 +47,7 @@ def test_docstring_is_complete(name):
     assert doctest.DocTestParser().get_examples(text), "It has no >>> example."
     if isinstance(member, property) or name == "rw.Request":  # No user constructs a request.
         return
+    if inspect.isfunction(member) and inspect.signature(member).return_annotation not in NOTHING:
+        assert re.search(r"^ +Returns:$", text, re.M), "It does not say what it returns."
     for argument in inspect.signature(member).parameters.keys() - {"self"}:
         assert re.search(rf"^ +\**(\w+, )*{argument}(, \w+)*: ", text, re.M), argument

@@ -165,11 +165,13 @@ def test_axes_are_those_of_lax(first, second, tiled):
 
 def test_sum_and_mean_promote_as_lax_does():
     rows = of_every([np.bool_, np.int8, np.int32, np.float32, np.complex64], (5,))
-    expected = jax.jit(jax.vmap(lambda x: (lax.psum(x, "r"), lax.pmean(x, "r")), axis_name="r"))(
-        rows
+    theirs = jax.vmap(lambda x: (lax.psum(x, "r"), lax.pmean(x, "r")), axis_name="r")
+    expected = tuple(
+        {name: op(rows[name], axis=0).astype(types[name].dtype) for name in rows}
+        for op, types in zip((np.sum, np.mean), jax.eval_shape(theirs, rows), strict=True)
     )
     actual = jax.jit(lambda x: (rw.allreduce(x), rw.allreduce(x, "mean")))(own(rows))
-    assert_same(actual, own(jax.device_get(expected)), 1e-6)
+    assert_same(actual, expected, 1e-6)
 
 
 @pytest.mark.ranks(3, env=TRANSPORTS)

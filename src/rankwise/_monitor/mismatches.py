@@ -63,12 +63,17 @@ def _report(
             f"{_RULE} Run with RANKWISE_CHECK=1 to stop at the very call.",
         )
     derivative = {rank in calls and calls[rank].label.derivative for rank in histories}
+    texts = {call.label.call for call in calls.values()}
     unlike = len({call.signature_hash for call in calls.values()}) > 1
     return reports.report(
         f"{HEADLINE} call {number} on {comm_name}.",
         rows,
         f"{_RULE} Look for a branch on the rank.",
         reports.TIE_HINT * (len(derivative) > 1),
-        "These calls differ in a detail that is not shown: the shape of a leaf, or the counts."
-        * (unlike and len({call.label.call for call in calls.values()}) == 1),
+        "A rank without data cannot pass None: pass an array with the others' shape and dtype."
+        * (len({text.endswith(" of None") for text in texts}) > 1),
+        "Pytrees need the same keys in the same order on all ranks."
+        * (len(texts) > 1 and any("{" in text for text in texts)),
+        "These calls differ in a detail that is not shown: a leaf's key or shape, or the counts."
+        * (unlike and len(texts) == 1),
     )

@@ -56,7 +56,7 @@ def scan(x: Any, op: Any, *, comm: CommLike = None) -> Any:
 def scatter(x: Any, root: int, *, comm: CommLike = None) -> Any:
     """This rank's row of the root's `x`. Elsewhere, `x` has the shape of one row."""
     if resolve(comm).rank != trees.static_int("root", root):
-        rows, tree = trees.flatten(x)
+        rows, tree = trees.flatten(x, placeholder=True)
         x = tree.unflatten(jnp.expand_dims(row, 0) for row in rows)
     return rw.scatter(x, root, comm=comm)
 

@@ -17,6 +17,7 @@ from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import reductions, trees
 from rankwise._ops.reductions import OpLike
+from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import HostArray, Tree
 from rankwise._primitives.call import Call, Origin, Type
 from rankwise._primitives.collectives import collective, result_shape
@@ -34,8 +35,18 @@ def run(
 ) -> list[jax.Array]:
     """One collective over all leaves. `types` is what the ranks compare; `rows` is `fused`'s."""
     call = Call(kind, group.rank, group.size, name, types, **details)
+    if not leaves and kind != Kind.HOLD:
+        return _run_empty(call, group)
     apply = functools.partial(collective, call, Origin(group.slot, sites.here()))
     return trees.fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
+
+
+def _run_empty(call: Call, group: Group) -> list[jax.Array]:
+    """A tree without leaves moves no data, but the ranks still have to agree on the call."""
+    agree(call.describe(), group)
+    if not tracing.is_staging():  # There is no result that could carry an error.
+        _comm.flush_own()
+    return []
 
 
 def agree(claim: str, group: Group) -> None:
@@ -69,10 +80,12 @@ def _reduce(
     types = types or trees.types_of(leaves)
     name = name.format(how.name)
     call = Call(kind, group.rank, group.size, name, types, how.core, object=how.object, **details)
+    if not leaves:
+        return _run_empty(call, group)
     origin = Origin(group.slot, sites.here())
 
     def apply(x: jax.Array) -> jax.Array:
-        return how.finish(collective(call, origin, how.prepare(x)), x.dtype, count)
+        return how.finish(collective(call, origin, how.prepare(x, group.size)), x.dtype, count)
 
     return trees.fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
 
@@ -83,7 +96,7 @@ def allreduce(
     """Reduces `x` over all ranks, element by element, as `MPI_Allreduce` or `lax.psum`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
         replicated: Whether derivatives count the result as one value, and not as one for each
             rank. This is right only if all ranks go on to compute the same from it.
@@ -109,8 +122,26 @@ def allreduce(
     """
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     name, once = "allreduce({})", bool(replicated)
-    results = _reduce(Kind.ALLREDUCE, name, group, leaves, op, group.size, replicated=once)
+    results = _reduce(
+        Kind.ALLREDUCE,
+        name,
+        group,
+        leaves,
+        op,
+        group.size,
+        replicated=once,
+        structure=structure_of(x),
+    )
     return tree.unflatten(results)
+
+
+def allreduce_terms(terms: Tree, structure: str, comm: CommLike) -> Tree:
+    """The sum of `terms`, which derive from a user's tree. The ranks compare its `structure`."""
+    group, (leaves, tree) = _comm.resolve(comm), trees.flatten(terms)
+    name, size = "allreduce({})", group.size
+    return tree.unflatten(
+        _reduce(Kind.ALLREDUCE, name, group, leaves, "sum", size, structure=structure)
+    )
 
 
 def shared(x: Tree | HostArray, *, comm: CommLike = None) -> Tree:
@@ -135,7 +166,9 @@ def shared(x: Tree | HostArray, *, comm: CommLike = None) -> Tree:
     if tracing.is_eager():
         return tree.unflatten(leaves)
     types = trees.types_of(leaves)
-    return tree.unflatten(run(Kind.HOLD, "shared()", group, leaves, types, replicated=True))
+    return tree.unflatten(
+        run(Kind.HOLD, "shared()", group, leaves, types, replicated=True, structure=structure_of(x))
+    )
 
 
 def bcast(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree:
@@ -159,9 +192,13 @@ def bcast(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree:
         >>> print(rw.bcast(x))
         [4 2]
     """
-    group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
-    root, types = check_root(root, group), trees.types_of(leaves)
-    return tree.unflatten(run(Kind.BCAST, f"bcast(root={root})", group, leaves, types, root=root))
+    group = _comm.resolve(comm)
+    root = check_root(root, group)
+    leaves, tree = trees.flatten(x, placeholder=group.rank != root)
+    name, types = f"bcast(root={root})", trees.types_of(leaves)
+    return tree.unflatten(
+        run(Kind.BCAST, name, group, leaves, types, root=root, structure=structure_of(x))
+    )
 
 
 def reduce(
@@ -170,7 +207,7 @@ def reduce(
     """Reduces `x` over all ranks onto the root, as `MPI_Reduce`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
         root: The rank that gets the reduction.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
@@ -188,7 +225,11 @@ def reduce(
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root = check_root(root, group)
     name = f"reduce({{}}, root={root})"
-    return tree.unflatten(_reduce(Kind.REDUCE, name, group, leaves, op, group.size, root=root))
+    return tree.unflatten(
+        _reduce(
+            Kind.REDUCE, name, group, leaves, op, group.size, root=root, structure=structure_of(x)
+        )
+    )
 
 
 def prefix(
@@ -197,7 +238,7 @@ def prefix(
     """Reduces `x` over the ranks up to this one, as `MPI_Scan` or `MPI_Exscan`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
         exclusive: Whether this rank's own `x` is left out. Rank 0 then gets the identity of `op`,
             so a user-defined op is refused.
@@ -222,7 +263,9 @@ def prefix(
         )
     name = "prefix({}, exclusive=True)" if exclusive else "prefix({})"
     count, flags = group.rank + (not exclusive), native.EXCLUSIVE * bool(exclusive)
-    return tree.unflatten(_reduce(Kind.PREFIX, name, group, leaves, op, count, flags=flags))
+    return tree.unflatten(
+        _reduce(Kind.PREFIX, name, group, leaves, op, count, flags=flags, structure=structure_of(x))
+    )
 
 
 def _move(x: jax.Array, source: int, destination: int) -> jax.Array:
@@ -250,7 +293,7 @@ def allgather(
     """Gives every rank all ranks' `x`, as `MPI_Allgather` or `lax.all_gather`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         axis: The axis of the result along which the ranks' values lie.
         tiled: Whether to concatenate along an existing axis, and not stack along a new one.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
@@ -276,7 +319,8 @@ def allgather(
         for leaf, at in zip(leaves, axes, strict=True)
     ]
     name = _with_axes("allgather", tiled, axis=axes)
-    results = run(Kind.ALLGATHER, name, group, blocks, trees.types_of(leaves), rows=1)
+    types, structure = trees.types_of(leaves), structure_of(x)
+    results = run(Kind.ALLGATHER, name, group, blocks, types, rows=1, structure=structure)
     return tree.unflatten(_move(y, 0, at) for y, at in zip(results, axes, strict=True))
 
 
@@ -291,7 +335,7 @@ def reduce_scatter(
     """Reduces `x`, and scatters the result, as `MPI_Reduce_scatter_block` or `lax.psum_scatter`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
         axis: The axis that is split among the ranks.
         tiled: If false, `axis` has length `size` and is dropped. If true, its length is a multiple
@@ -313,8 +357,9 @@ def reduce_scatter(
     axes = [_split_axis(leaf, "axis", axis, tiled, group) for leaf in leaves]
     fronted = [_move(leaf, at, 0) for leaf, at in zip(leaves, axes, strict=True)]
     name, types = _with_axes("reduce_scatter", tiled, "{}", axis=axes), trees.types_of(leaves)
+    size, structure = group.size, structure_of(x)
     results = _reduce(
-        Kind.REDUCE_SCATTER, name, group, fronted, op, group.size, types, rows=group.size
+        Kind.REDUCE_SCATTER, name, group, fronted, op, size, types, rows=size, structure=structure
     )
     return tree.unflatten(
         _move(y, 0, at) if tiled else y.squeeze(0) for y, at in zip(results, axes, strict=True)
@@ -332,7 +377,7 @@ def alltoall(
     """Sends block `r` of `x` to rank `r`, as `MPI_Alltoall` or `lax.all_to_all`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         split_axis: The axis of `x` that is split into one block for each rank.
         concat_axis: The axis of the result along which the received blocks lie.
         tiled: If false, `split_axis` has length `size` and is dropped, and `concat_axis` is new. If
@@ -357,7 +402,8 @@ def alltoall(
     concats = [trees.axis_in("concat_axis", concat_axis, leaf.ndim, leaf) for leaf in leaves]
     fronted = [_move(leaf, at, 0) for leaf, at in zip(leaves, splits, strict=True)]
     name = _with_axes("alltoall", tiled, split_axis=splits, concat_axis=concats)
-    results = run(Kind.ALLTOALL, name, group, fronted, trees.types_of(leaves), rows=group.size)
+    types, structure = trees.types_of(leaves), structure_of(x)
+    results = run(Kind.ALLTOALL, name, group, fronted, types, rows=group.size, structure=structure)
 
     def arrange(y: jax.Array, split: int, concat: int) -> jax.Array:
         if not tiled or split == concat:
@@ -379,7 +425,7 @@ def gather(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree
     """Gives the root all ranks' `x`, as `MPI_Gather`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         root: The rank that receives.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
 
@@ -397,8 +443,9 @@ def gather(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tree
     group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
     root, types = check_root(root, group), trees.types_of(leaves)
     blocks = [jnp.expand_dims(leaf, 0) for leaf in leaves]
+    name, structure = f"gather(root={root})", structure_of(x)
     return tree.unflatten(
-        run(Kind.GATHER, f"gather(root={root})", group, blocks, types, rows=1, root=root)
+        run(Kind.GATHER, name, group, blocks, types, rows=1, root=root, structure=structure)
     )
 
 
@@ -423,15 +470,16 @@ def scatter(x: Tree | HostArray, root: int = 0, *, comm: CommLike = None) -> Tre
         >>> print(rw.allgather(rw.scatter(x)))
         [7 9]
     """
-    group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
+    group = _comm.resolve(comm)
     root = check_root(root, group)
-    results = scatter_rows(f"scatter(root={root})", group, leaves, root, group.size, ())
-    return tree.unflatten(y.squeeze(0) for y in results)
+    rows = scatter_rows(f"scatter(root={root})", group, x, root, group.size, ())
+    return jax.tree.map(lambda y: y.squeeze(0), rows)
 
 
 def scatter_rows(
-    name: str, group: Group, leaves: list[jax.Array], root: int, rows: int, counts: tuple[int, ...]
-) -> list[jax.Array]:
+    name: str, group: Group, x: object, root: int, rows: int, counts: tuple[int, ...]
+) -> Any:
+    leaves, tree = trees.flatten(x, placeholder=group.rank != root)
     if group.rank == root:
         check_rows(
             leaves,
@@ -442,7 +490,8 @@ def scatter_rows(
         check_rows(leaves)
         leaves, rows = [leaf[:0] for leaf in leaves], 0
     types = trees.types_of(leaves, ragged=True)
-    return run(Kind.SCATTER, name, group, leaves, types, rows=rows, root=root, counts=counts)
+    details = {"root": root, "counts": counts, "structure": structure_of(x)}
+    return tree.unflatten(run(Kind.SCATTER, name, group, leaves, types, rows=rows, **details))
 
 
 def check_rows(leaves: Sequence[jax.Array], rows: int | None = None, reason: str = "") -> None:

@@ -15,6 +15,7 @@ from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import run
 from rankwise._ops.envelopes import Status, envelope
+from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import HostArray, Peer, Tag, Template, Tree
 from rankwise._primitives import anchors, messages
 from rankwise._primitives.call import Call, Origin
@@ -241,7 +242,7 @@ def shift(
     It is collective, and never matches a `recv`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         offset: The distance, which may be negative. It is static, and the same on all ranks.
         periodic: Whether the ranks form a ring. If not, a rank without a source gets zeros.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
@@ -267,8 +268,9 @@ def shift(
 
     name = f"shift({offset})" if periodic else f"shift({offset}, periodic=False)"
     route = peer(group.rank + offset), peer(group.rank - offset)
+    types, structure = trees.types_of(leaves), structure_of(x)
     return tree.unflatten(
-        run(Kind.PERMUTE, name, group, leaves, trees.types_of(leaves), local=route)
+        run(Kind.PERMUTE, name, group, leaves, types, local=route, structure=structure)
     )
 
 
@@ -300,5 +302,5 @@ def tie(x: Tree | Template, anchor: object, *, comm: CommLike = None) -> Tree:
     """
     _comm.resolve(comm)
     leaves, tree = trees.flatten(x, "like")
-    links = anchors.anchors(*trees.flatten(anchor, "anchor")[0])
+    links = anchors.anchors(*trees.flatten(anchor, "anchor", placeholder=True)[0])
     return tree.unflatten(functools.reduce(anchors.tie, links, leaf) for leaf in leaves)

@@ -15,6 +15,7 @@ from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import check_root, check_rows, run, scatter_rows
+from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import Counts, HostArray, Tree
 from rankwise._primitives import collectives
 from rankwise._primitives.call import Call, Origin
@@ -47,9 +48,8 @@ def _join(kind: Kind, name: str, x: object, counts: Counts, group: Group, root: 
     rows = counts[group.rank]
     check_rows(leaves, rows, f"{_shown(counts)} gives rank {group.rank}")
     name, types = name.format(_shown(counts)), trees.types_of(leaves, ragged=True)
-    return tree.unflatten(
-        run(kind, name, group, leaves, types, rows=rows, counts=counts, root=root)
-    )
+    details = {"root": root, "counts": counts, "structure": structure_of(x)}
+    return tree.unflatten(run(kind, name, group, leaves, types, rows=rows, **details))
 
 
 def allgatherv(x: Tree | HostArray, counts: Counts, *, comm: CommLike = None) -> Tree:
@@ -124,10 +124,10 @@ def scatterv(x: Tree | HostArray, counts: Counts, root: int = 0, *, comm: CommLi
         >>> rw.scatterv(x, [1, 2]).tolist() == [[5], [6, 7]][rw.rank()]
         True
     """
-    group, (leaves, tree) = _comm.resolve(comm), trees.flatten(x)
+    group = _comm.resolve(comm)
     root, counts = check_root(root, group), _static_counts(counts, group)
     name = f"scatterv({_shown(counts)}, root={root})"
-    return tree.unflatten(scatter_rows(name, group, leaves, root, sum(counts), counts))
+    return scatter_rows(name, group, x, root, sum(counts), counts)
 
 
 def alltoallv(
@@ -165,6 +165,7 @@ def alltoallv(
         raise ValueError(
             f"rankwise: capacity={capacity} is negative. Pass the most rows that can arrive."
         )
+    trees.refuse_overflow(counts, "counts")
     counts = jnp.asarray(counts)
     if counts.shape != (group.size,) or not jnp.issubdtype(counts.dtype, jnp.integer):
         raise ValueError(
@@ -178,6 +179,7 @@ def alltoallv(
 
     types = trees.types_of(leaves, ragged=True)
     call = Call(Kind.ALLTOALLV, group.rank, group.size, "alltoallv()", types, local=(capacity,))
+    call = call._replace(structure=structure_of(x))
     origin, received = Origin(group.slot, sites.here()), []
 
     def exchange(array: jax.Array) -> jax.Array:
@@ -189,5 +191,5 @@ def alltoallv(
         exchange, leaves, rows=rows, result_shape=lambda shape: (capacity, *shape[1:])
     )
     if not leaves:
-        received = run(Kind.ALLTOALL, call.name, group, [counts], types)
+        received = run(Kind.ALLTOALL, call.name, group, [counts], types, structure=call.structure)
     return tree.unflatten(results), received[0]

@@ -24,12 +24,15 @@ class Op(NamedTuple):
     logical: bool = False
     object: int = 0
 
-    def prepare(self, leaf: jax.Array) -> jax.Array:
+    def prepare(self, leaf: jax.Array, size: int) -> jax.Array:
+        """What the core reduces over `size` ranks."""
         dtype = leaf.dtype
         if self.logical:
             return leaf if dtype == np.bool_ else leaf != 0
         if self.core == "sum" and dtype == np.bool_:
             return leaf.astype(np.int32)
+        if self.name == "mean" and jnp.issubdtype(dtype, jnp.integer):
+            return _to_digits(leaf, size)
         if self.name == "mean" and jnp.issubdtype(dtype, jnp.floating):
             return leaf.astype(wire_dtype(dtype, Kind.ALLREDUCE))  # So that it rounds only once.
         return leaf
@@ -38,7 +41,7 @@ class Op(NamedTuple):
         """`dtype` is that of the user's leaf, and `count` the number of ranks reduced."""
         if self.name == "mean":
             if not jnp.issubdtype(dtype, jnp.inexact):
-                result = result.astype(np.float64 if result.dtype.itemsize == 8 else np.float32)
+                result = _from_digits(result, dtype)
                 dtype = result.dtype
             result = result / max(count, 1)
         elif not self.name.startswith("MPI.L"):
@@ -61,6 +64,33 @@ class Op(NamedTuple):
         raise TypeError(
             f"rankwise: op={self.name!r} makes no sense for x of dtype {dtype}. {remedy}."
         )
+
+
+def _mean_dtype(dtype: np.dtype) -> type[np.floating]:
+    return np.float64 if dtype.itemsize == 8 else np.float32
+
+
+def _to_digits(x: jax.Array, size: int) -> jax.Array:
+    """Integers in a form whose sum over `size` ranks cannot overflow.
+
+    Narrow ones are widened. The others become two digits of half their width along a new last axis,
+    since there may be no wider type, and a float would round before the sum cancels.
+    """
+    if size > 2**15:  # The sum of 16-bit digits may no longer fit.
+        return x.astype(_mean_dtype(x.dtype))
+    if x.dtype.itemsize < 4:
+        return x.astype(np.int32)
+    bits = 4 * x.dtype.itemsize
+    return jnp.stack([x >> bits, x & (2**bits - 1)], axis=-1)
+
+
+def _from_digits(total: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The sum of leaves of `dtype`, as a float."""
+    real = _mean_dtype(dtype)
+    if dtype.itemsize < 4 or jnp.issubdtype(total.dtype, jnp.floating):
+        return total.astype(real)
+    bits, high, low = 4 * dtype.itemsize, total[..., 0], total[..., 1]
+    return (high + (low >> bits)).astype(real) * 2.0**bits + (low & (2**bits - 1)).astype(real)
 
 
 _NAMED = {

@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rankwise import _comm
@@ -16,6 +17,7 @@ from rankwise._core.native import Kind
 from rankwise._ops import reductions, trees
 from rankwise._ops.envelopes import Envelope, Status, envelope
 from rankwise._ops.reductions import OpLike
+from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import Peer, Tag
 from rankwise._primitives import anchors, fusion, requests
 from rankwise._primitives.call import Call, Origin, Type
@@ -148,7 +150,7 @@ def iallreduce(
     """Starts an `allreduce` and returns at once, as `MPI_Iallreduce`.
 
     Args:
-        x: An array, a scalar or a pytree of them, with the same shapes and dtypes on all ranks.
+        x: An array, a scalar or a pytree of them. Keys, shapes and dtypes match on all ranks.
         op: "sum", "mean", "prod", "max", "min", "any", "all", or an `mpi4py.MPI.Op`.
         replicated: Whether derivatives count the result as one value: see `allreduce`.
         comm: A `rw.Comm` or an mpi4py intracommunicator. The default is `rw.world()`.
@@ -168,6 +170,8 @@ def iallreduce(
     """
     group, (leaves, tree), how = _comm.resolve(comm), trees.flatten(x), reductions.resolve(op)
     how.check(leaves)
+    structure = structure_of(x)
+    leaves = leaves or [jnp.zeros(0, np.uint8)]  # A tree without leaves is still a call.
     groups = trees.by_dtype([leaf.dtype for leaf in leaves])
     # A derivative's request without any peer would not start, so this one names a destination.
     peers = Envelope(*np.array([0, 0, native.NO_PEER, 0], np.int32))
@@ -175,7 +179,7 @@ def iallreduce(
     for indices in groups:
         members = [leaves[index] for index in indices]
         whole = fusion.join(members, (), [x.size for x in members]) if indices[1:] else members[0]
-        whole = how.prepare(whole)
+        whole = how.prepare(whole, group.size)
         call = Call(
             Kind.IALLREDUCE,
             group.rank,
@@ -186,6 +190,7 @@ def iallreduce(
             op=how.core,
             object=how.object,
             replicated=bool(replicated),
+            structure=structure,
         )
         calls.append(call)
         handles += requests.start(call, origin, *peers, whole)
@@ -248,7 +253,7 @@ def _wait(request: Request) -> Any:
                 parts = fusion.split(whole, widths, [(*batch, *shape) for shape in shapes])
             for index, part in zip(indices, parts, strict=True):
                 leaves[index] = part
-        return spec.tree.unflatten(leaves)
+        return spec.tree.unflatten(leaves[: spec.tree.num_leaves])
     if spec.calls[0].kind == Kind.ISEND:
         return None
     *data, status = arrived[0]

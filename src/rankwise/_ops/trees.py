@@ -14,12 +14,45 @@ from rankwise._primitives.call import Type
 from rankwise._primitives.fusion import join, split
 
 
-def flatten(tree: Any, name: str = "x") -> tuple[list[jax.Array], Any]:
+def flatten(
+    tree: Any, name: str = "x", *, placeholder: bool = False
+) -> tuple[list[jax.Array], Any]:
+    """The values of a `placeholder`, as of any `like`, are never read, so they are not checked."""
     leaves, structure = jax.tree_util.tree_flatten(tree)
     for index, leaf in enumerate(leaves):
-        is_array = isinstance(leaf, jax.Array)
-        leaves[index] = tracing.unsharded(leaf) if is_array else _as_array(leaf, tree, name, index)
+        if isinstance(leaf, jax.Array):
+            leaves[index] = tracing.unsharded(leaf)
+        else:
+            if not placeholder and name != "like":
+                _refuse_overflow(leaf, tree, name, index)
+            leaves[index] = _as_array(leaf, tree, name, index)
     return leaves, structure
+
+
+def refuse_overflow(tree: object, name: str) -> None:
+    for index, leaf in enumerate(jax.tree.leaves(tree)):
+        _refuse_overflow(leaf, tree, name, index)
+
+
+def _refuse_overflow(leaf: object, tree: object, name: str, index: int) -> None:
+    """Without x64, JAX would drop the upper bits of NumPy's 64-bit integers."""
+    if isinstance(leaf, int):
+        dtype, extremes = jax.dtypes.canonicalize_dtype(np.int64), [leaf]
+    elif isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu" and leaf.size:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        extremes = [] if dtype == leaf.dtype else [int(leaf.min()), int(leaf.max())]
+    else:
+        return
+    for value in extremes:
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise TypeError(
+                f"rankwise: {name}{_path(tree, index)} holds {value}, which does not fit {dtype}. "
+                "Convert it to a float or, for integers of 64 bits, set JAX_ENABLE_X64=1."
+            )
+
+
+def _path(tree: object, index: int) -> str:
+    return jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[index][0])
 
 
 def _as_array(leaf: Any, tree: Any, name: str, index: int) -> jax.Array:
@@ -32,7 +65,7 @@ def _as_array(leaf: Any, tree: Any, name: str, index: int) -> jax.Array:
             return jnp.asarray(leaf)
         except (TypeError, OverflowError):
             pass
-    path = jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[index][0])
+    path = _path(tree, index)
     shown = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"{leaf!r:.60}"
     raise TypeError(
         f"rankwise: {name}{path} is {shown}, which is no array or scalar that JAX can hold. Pass "

@@ -1,6 +1,7 @@
 """The static description of a call, which is the parameter of every primitive."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 from rankwise._core import native
@@ -35,6 +36,7 @@ class Call(NamedTuple):
     role: str = ""  # "tangent" or "backward" in a derivative.
     batch: tuple[int, ...] = ()  # The sizes of the enclosing vmaps.
     zero_cotangent: bool = False  # See `transposed`.
+    structure: str = ""  # Of the user's pytree, with a `*` for each leaf. Empty for one array.
 
     def tangent(self, **changes: Any) -> "Call":
         flags = self.flags & ~native.HAS_TANGENT | native.DERIVATIVE
@@ -53,7 +55,9 @@ class Call(NamedTuple):
 
     def describe(self) -> str:
         text = self.name
-        if self.types or self.like:
+        if self.structure:
+            text += " of " + _describe_tree(self.structure, self.like or self.types)
+        elif self.types or self.like:
             text += " of " + _describe_types(self.types or self.like)
         if self.batch:
             text += f" under vmap over {' x '.join(map(str, self.batch))}"
@@ -69,7 +73,21 @@ class Call(NamedTuple):
             self.root,
             self.flags & ~native.HAS_TANGENT,
             self.counts,
+            self.structure,
         )
+
+
+def _describe_tree(structure: str, types: tuple[Type, ...]) -> str:
+    """A small tree is shown whole, and a large one by its first leaves and keys."""
+    if len(types) > 1 and structure == f"({', '.join('*' * len(types))})":
+        return _describe_types(types)
+    *before_leaves, end = structure.split("*")
+    if not before_leaves:
+        return structure
+    if len(before_leaves) == len(types) <= 12:
+        leaves = (_describe_types((item,)) for item in types)
+        return "".join(map(operator.add, before_leaves, leaves)) + end
+    return f"{_describe_types(types)} in {structure[:200]}{'...' * (len(structure) > 200)}"
 
 
 def _describe_types(types: tuple[Type, ...]) -> str:
