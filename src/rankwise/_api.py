@@ -1,8 +1,5 @@
 """Everything public."""
 
-from rankwise._jax import versions  # noqa: F401  Before anything that relies on JAX's internals.
-
-# isort: split
 from rankwise import random, stats
 from rankwise._comm import Comm, flush, rank, size, world
 from rankwise._dispatch.jit import jit

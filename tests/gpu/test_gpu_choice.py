@@ -118,7 +118,7 @@ def test_jax_platforms_decides_whether_gpus_are_looked_for(
 ):
     monkeypatch.syspath_prepend(plugin)
     monkeypatch.delitem(sys.modules, "jax_plugins", raising=False)
-    monkeypatch.setattr(cuda.config, "jax_platforms", types.SimpleNamespace(value=platforms))
+    monkeypatch.setattr(type(cuda.jax.config), "values", {"jax_platforms": platforms})
     assert cuda.is_wanted() is expected
 
 

@@ -1,32 +1,35 @@
 """What a user with another JAX sees. `.ci/installation` also tries a real JAX that is too old."""
 
-import importlib
-import runpy
 import sys
+import tomllib
 import warnings
+from pathlib import Path
 
 import jax
 import pytest
 from jobs import run_command
 
+from rankwise._jax import versions
+
 
 @pytest.fixture
 def check(monkeypatch):
     """Runs the check of the import again, as if JAX had another version."""
-    path = importlib.import_module("rankwise._jax.versions").__file__
+    monkeypatch.setattr(versions, "NEWEST", "0.12.2")
 
     def with_version(version):
         monkeypatch.setattr(jax, "__version__", version)
-        runpy.run_path(path)
+        versions.check()
 
     return with_version
 
 
-def python(source):
-    return run_command([sys.executable, "-W", "always::UserWarning", "-c", source])
+def test_the_range_is_the_one_that_pip_installs():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    assert f"jax>={versions.OLDEST},<={versions.NEWEST}" in project["project"]["dependencies"]
 
 
-@pytest.mark.parametrize("version", ["0.10.2", "0.11.0", "0.12.0rc1", "0.12.14.dev20270101"])
+@pytest.mark.parametrize("version", ["0.10.2", "0.11.0", "0.12.0rc1", "0.12.2"])
 def test_the_tested_range_is_silent(check, version):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -34,9 +37,9 @@ def test_the_tested_range_is_silent(check, version):
     assert not caught
 
 
-@pytest.mark.parametrize("version", ["0.13.0", "0.100.0", "1.0.0"])
+@pytest.mark.parametrize("version", ["0.12.3", "0.12.14.dev20270101", "0.100.0", "1.0.0"])
 def test_a_newer_jax_gets_a_warning(check, version):
-    with pytest.warns(UserWarning, match=f"^rankwise: JAX {version} is newer.*pip install"):
+    with pytest.warns(UserWarning, match=f"^rankwise: JAX {version} is newer.*--check.*pip inst"):
         check(version)
 
 
@@ -46,23 +49,13 @@ def test_an_older_jax_is_refused(check, version):
         check(version)
 
 
-def test_the_warning_comes_once_and_calls_work():
-    job = python(
-        "import jax; jax.__version__ = '0.13.0'\n"
-        "import rankwise as rw\n"
-        "print(rw.allreduce(2.0), jax.jit(rw.shift)(3.0))"
+def test_on_a_newer_jax_one_warning_comes_no_backend_starts_and_calls_work():
+    source = (
+        "import jax; jax.__version__ = '9.0.0'\n"
+        "from rankwise import allreduce, shift\n"
+        "jax.config.update('jax_num_cpu_devices', 3)\n"
+        "print(allreduce(2.0), jax.jit(shift)(3.0), jax.device_count())"
     )
-    assert (job.status, job.stdout) == (0, "2.0 3.0\n"), job.stderr
-    assert job.stderr.count("rankwise: JAX 0.13.0 is newer") == 1
-
-
-def test_a_jax_without_the_internals_is_refused():
-    job = python(
-        "import sys, jax; jax.__version__ = '0.14.0'\n"
-        "del jax._src.dispatch; sys.modules['jax._src.dispatch'] = None\n"
-        "from rankwise import allreduce"
-    )
-    assert job.status == 1
-    last = job.stderr.splitlines()[-1]
-    assert last.startswith("ImportError: rankwise: JAX 0.14.0 cannot be used")
-    assert "jax._src.dispatch" in last
+    job = run_command([sys.executable, "-W", "always::UserWarning", "-c", source])
+    assert (job.status, job.stdout) == (0, "2.0 3.0 3\n"), job.stderr
+    assert job.stderr.count("rankwise: JAX 9.0.0 is newer") == 1

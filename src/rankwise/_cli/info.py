@@ -9,6 +9,7 @@ import os
 import platform
 import runpy
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -35,6 +36,9 @@ _SETTINGS: dict[str, Callable[[str], object]] = {
 # Runs in a process of its own, so that a JAX or a core that cannot be loaded is only a finding.
 _TRIAL = """
 import jax, rankwise
+from rankwise._cli.jax_findings import findings
+for label, text in findings():
+    print(label, text)
 from rankwise._core import gpus
 print("gpus", len(gpus.usable()))
 print("devices", ", ".join(f"{d.platform}:{d.id} ({d.device_kind})" for d in jax.local_devices()))
@@ -82,12 +86,30 @@ def _mpi() -> Iterator[Line]:
             yield WARNING, advice
 
 
-def _devices() -> Iterator[Line]:
+def _on_one_rank(*program: str) -> subprocess.CompletedProcess[str]:
     # The settings are judged apart, and one that is bad would hide what the trial is there to find.
     env = mpiexec.environment_for_child(without=_SETTINGS)
     env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    trial = mpi.ask([sys.executable, "-P", "-c", _TRIAL], env, _TRIAL_SECONDS)
-    said = dict(line.partition(" ")[::2] for line in trial.stdout.splitlines())
+    return mpi.ask([sys.executable, "-P", *program], env, _TRIAL_SECONDS)
+
+
+def _behaviours() -> Iterator[Line]:
+    trial = _on_one_rank("-m", f"{__package__}.behaviours")
+    rows = [line.split("\t", 2) for line in trial.stdout.splitlines() if line.count("\t") > 1]
+    for name, verdict, reason in rows:
+        yield "check", f"{name}: {verdict}"
+        if verdict == "wrong":
+            remedy = "Do not use this JAX: install rankwise again, which brings a tested one."
+            yield PROBLEM, f"the check of {name} has failed ({reason}). {remedy}"
+    if trial.returncode != 0:
+        yield PROBLEM, f"the checks did not end well ({mpi.reason(trial)})."
+
+
+def _devices() -> Iterator[Line]:
+    trial = _on_one_rank("-c", _TRIAL)
+    lines = [line.partition(" ")[::2] for line in trial.stdout.splitlines()]
+    yield from (line for line in lines if line[0] in ("patches", PROBLEM, WARNING))
+    said = dict(lines)
     if "devices" in said:
         yield "devices", said["devices"]
     if said.get("gpus", "0") != "0":
@@ -134,12 +156,18 @@ def _environment() -> Iterator[Line]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also run the behaviours of JAX that rankwise relies on; do this first on a new JAX",
+    )
     parser.epilog = "The exit status is 1 if there is a problem."
 
 
 def execute(args: argparse.Namespace) -> int:
     findings = []
-    for section in (_versions, _mpi, _devices, _mpi4jax, _environment):
+    sections = [_versions, _mpi, _devices, _mpi4jax, _environment, *[_behaviours] * args.check]
+    for section in sections:
         for label, text in section():
             if label in (PROBLEM, WARNING):
                 findings.append((label, text))

@@ -4,15 +4,10 @@ XLA's CPU client runs a program in the calling thread if it is tiny and its argu
 All others go through one queue into a pool of threads, and a call that waits holds up both.
 """
 
-import itertools
 import os
 import sys
-import threading
 
 import jax
-from jax._src.lib import _jax
-
-_streams = itertools.count(1 << 20)
 
 
 def dispatch_inline_on_one_core() -> None:
@@ -23,12 +18,3 @@ def dispatch_inline_on_one_core() -> None:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     if (os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or str(cores)) == "1":
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-
-def use_own_queue() -> None:
-    """For the calling thread."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        and not _jax.get_execution_stream_id()
-    ):
-        _jax.set_execution_stream_id(next(_streams))

@@ -9,6 +9,7 @@ from typing import Any, Protocol, overload
 import jax
 
 from rankwise._dispatch import tokens
+from rankwise._dispatch.sealing import seal
 from rankwise._jax import tracing
 
 # These describe every argument or place the whole program, which the token would upset.
@@ -74,7 +75,7 @@ class _Function:
         inner = jax.jit(f, **nested)
 
         def ordered(token: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
-            after, result, used = tracing.seal(token, lambda: inner(*args, **kwargs))
+            after, result, used = seal(token, lambda: inner(*args, **kwargs))
             tokens.take_turns(used - slots)
             slots.update(used)
             return after, result
@@ -140,7 +141,7 @@ class _Stage:
         return self._fast.out_info[1]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") or name in ("_fast", "_plain"):  # As `copy` asks of a blank one.
             raise AttributeError(name)
         return getattr(self._fast if name in self._OWN else self._plain(), name)
 

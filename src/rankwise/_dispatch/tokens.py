@@ -10,24 +10,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax._src import array, core, dispatch
-from jax._src.interpreters import pxla
 
-from rankwise._dispatch import executor
-from rankwise._jax.effects import ORDER, Uses
+from rankwise._jax.patches import execute_hook, execution_streams, seen_errors, shared_token
 
 _MAIN = threading.main_thread()
-_tokens = dispatch.runtime_tokens
 _JaxRuntimeError = jax.errors.JaxRuntimeError
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.key = threading.current_thread()
-        executor.use_own_queue()
+        if self.key is not _MAIN:
+            execution_streams.use_own_queue()
         for other, token in list(_by_thread.items()):
-            if not other.is_alive() and token.is_ready() and not _unseen:
+            if not other.is_alive() and (token.is_deleted() or token.is_ready()) and not _unseen:
                 _by_thread.pop(other, None)
 
 
@@ -41,22 +39,14 @@ _thread = _Thread()
 def take(slots: Iterable[int]) -> jax.Array:
     """The token for a program that this thread is about to dispatch."""
     _prepare(slots)
-    token = _tokens.current_tokens.get(ORDER)
-    if token is None:
-        with jax.transfer_guard("allow"):
-            return jax.device_put(np.zeros(0, bool))
-    buffer: Any = token._buf
-    if buffer._committed:  # It must not tie the next program to the devices of the last.
-        shard = buffer.addressable_data(0)
-        return array.ArrayImpl(
-            shard.aval, shard.sharding, [shard], committed=False, _skip_checks=True
-        )
-    return buffer
+    if (token := shared_token.get()) is not None:
+        return shared_token.uncommitted(token)
+    with jax.transfer_guard("allow"):
+        return jax.device_put(np.zeros(0, bool))
 
 
-def give(token: jax.Array, slots: Iterable[int]) -> None:
-    """Records the token that a program returned."""
-    _tokens.current_tokens[ORDER] = core.Token(token)
+def _record(token: jax.Array, slots: Iterable[int]) -> None:
+    """Notes the token that a program returned."""
     key = _thread.key
     _by_thread[key] = token
     for slot in slots:
@@ -76,7 +66,8 @@ def run(program: Any, slots: Iterable[int], args: Any, kwargs: Any) -> Any:
             raise _JaxRuntimeError(str(error)) from None
         raise
     if token is not None:
-        give(token, slots)
+        shared_token.put(token)
+        _record(token, slots)
     return result
 
 
@@ -95,6 +86,8 @@ def forget(slot: int) -> None:
 
 def flush(*, all_threads: bool) -> None:
     """Waits for the programs of this thread and of ended ones, and raises their first error."""
+    if execute_hook.PATCH.cause:  # Then the programs of `jax.jit` are not on record.
+        jax.effects_barrier()
     errors = []
     for thread, token in list(_by_thread.items()):
         if all_threads or thread is _thread.key or not thread.is_alive():
@@ -129,60 +122,40 @@ def unseen_errors() -> list[str]:
 def _wait(token: Any) -> None:
     known = set(_seen) - _unseen
     try:
-        token.block_until_ready()
+        if not token.is_deleted():
+            token.block_until_ready()
     except _JaxRuntimeError as error:
         if not any(text in str(error) for text in known):
             raise
 
 
 def _restart() -> None:
-    _tokens.current_tokens.pop(ORDER, None)
-    _tokens.output_runtime_tokens.clear()
+    shared_token.drop()
     _by_thread.pop(_thread.key, None)
 
 
+def _drain_queue() -> None:
+    """Waits for this thread's programs without their token: any but a tiny one queues behind."""
+    with jax.transfer_guard("allow"):
+        jnp.matmul(*np.zeros((2, 64, 64), np.float32)).block_until_ready()
+
+
 def _prepare(slots: Iterable[int]) -> None:
-    key = _thread.key
-    # An error spreads to every program that takes the token. Once the user has had it as an
-    # exception, the chain starts afresh, so that a program can catch it and go on.
-    if _seen and key in _by_thread and (token := _by_thread[key]).is_ready():
-        _wait(token)
-        try:
-            token.block_until_ready()
-        except _JaxRuntimeError:
+    if (token := _by_thread.get(_thread.key)) is not None:
+        if token.is_deleted():  # As by a program that deletes all of `jax.live_arrays()`.
+            _drain_queue()
             _restart()
+        # An error spreads to every program that takes the token. Once the user has had it as an
+        # exception, the chain starts afresh, so that a program can catch it and go on.
+        elif _seen and token.is_ready():
+            _wait(token)
+            try:
+                token.block_until_ready()
+            except _JaxRuntimeError:
+                _restart()
     take_turns(slots)
 
 
-def _init_error(self: Any, *args: Any, **kwargs: Any) -> None:
-    _plain_init_error(self, *args, **kwargs)
-    note_seen(str(self))
-
-
-def _execute(self: Any, *args: Any) -> Any:
-    """Runs a program of plain `jax.jit`."""
-    if ORDER not in self.ordered_effects:
-        return _plain_execute(self, *args)
-    slots = {
-        item.slot for item in self.keepalive if isinstance(item, Uses) and item.slot is not None
-    }
-    _prepare(slots)
-    result = _plain_execute(self, *args)
-    give(_tokens.current_tokens[ORDER]._buf, slots)
-    return result
-
-
-def _token_input(self: Any, effect: Any, devices: Any) -> Any:
-    """Skips JAX's `device_put` of a token that is in place: most of a small call's cost."""
-    token = self.current_tokens.get(effect) if effect is ORDER and len(devices) == 1 else None
-    if token is not None and token._buf.sharding.device_set == {devices[0]}:
-        return token
-    return _plain_token_input(self, effect, devices)
-
-
-_plain_execute = pxla.ExecuteReplicated.__call__
-_plain_init_error = _JaxRuntimeError.__init__
-_plain_token_input = dispatch.RuntimeTokenSet.get_token_input
-pxla.ExecuteReplicated.__call__ = _execute  # type: ignore[method-assign]
-dispatch.RuntimeTokenSet.get_token_input = _token_input  # type: ignore[method-assign,assignment]
-_JaxRuntimeError.__init__ = _init_error
+execute_hook.before.append(_prepare)
+execute_hook.after.append(_record)
+seen_errors.listeners.append(note_seen)

@@ -19,6 +19,7 @@ from rankwise._gmap.ranks import RowsOnRanks
 from rankwise._gmap.rows import Rows
 from rankwise._gmap.schedule import Layout, Schedule, enclosing, has_loop, lay_out
 from rankwise._jax import jaxprs, tracing
+from rankwise._jax.patches.axis_names import named_axes
 from rankwise._ops.collectives import agree
 
 
@@ -148,7 +149,7 @@ class _Task:
             rows = RowsOnRanks(layout.counts, comm.rank, comm=comm, replicated=not self.local)
             if self.local and self.name is not None:  # Its collectives count on equal shares.
                 agree(f"gmap(local=True) over {rows.count} rows", comm)
-        axis = Axis(self.name, rows, layout.devices, layout.vector, jaxprs.named_axes())
+        axis = Axis(self.name, rows, layout.devices, layout.vector, named_axes())
         mapped = tuple(entry is not None for entry in signature.axes)
         pairs = list(zip(leaves, signature.axes, strict=True))
         refuse_references(jax.typeof(x) for x, a in pairs if a is not None)

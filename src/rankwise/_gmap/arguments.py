@@ -8,8 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from rankwise._jax import jaxprs
-
 Axes = tuple[int | None, ...]
 
 
@@ -116,7 +114,7 @@ class Arguments:
         """
 
         def is_traced(leaf: Any, axis: int | None) -> bool:
-            if axis is not None or jaxprs.is_tracer(leaf):
+            if axis is not None or isinstance(leaf, jax.core.Tracer):
                 return True
             numeric = isinstance(leaf, np.ndarray | np.inexact) and leaf.dtype.kind not in "OSU"
             return not fix_known and (numeric or isinstance(leaf, jax.Array | float | complex))

@@ -83,7 +83,8 @@ def cond(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program | None:
 
 
 def checkpoint(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
-    body = planner.plan(eqn.params["jaxpr"], mapped)
-    prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
-    run = jax.checkpoint(body.run, policy=eqn.params["policy"], prevent_cse=prevent_cse)
+    params = jaxprs.classic(eqn).params
+    body = planner.plan(params["jaxpr"], mapped)
+    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
+    run = jax.checkpoint(body.run, policy=params["policy"], prevent_cse=prevent_cse)
     return Program(run, body.mapped)

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 from jax.tree_util import Partial
 
 from rankwise._gmap.program import Axis, Flags, Program
 from rankwise._jax import jaxprs
+from rankwise._jax.patches.axis_names import only_named_axes
 
 if TYPE_CHECKING:
     from rankwise._gmap.planner import Planner
@@ -24,20 +26,20 @@ if TYPE_CHECKING:
 
 def rule_needs_axis(axis: Axis, eqn: JaxprEqn) -> bool:
     """Whether `eqn` has a custom rule that uses the axis name, if only for its size."""
-    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+    if jaxprs.classic(eqn).name not in ("custom_jvp_call", "custom_vjp_call"):
         return False
     moving = _differentiable_arguments(eqn)
 
     def differentiate(*args: Any) -> Any:
         function, primals = _varying(eqn, args, moving), _take(args, moving)
-        if eqn.primitive.name == "custom_jvp_call":
+        if jaxprs.classic(eqn).name == "custom_jvp_call":
             return jax.jvp(function, primals, primals, has_aux=True)[1]
         results, pullback, _ = jax.vjp(function, *primals, has_aux=True)
         return pullback(results)
 
     others = {name: size for name, size in axis.outer.items() if name != axis.name}
     try:
-        with jaxprs.only_named_axes(others):
+        with only_named_axes(others):
             jaxpr, _ = jaxprs.trace(differentiate, _types(eqn.invars))
     except NameError:
         return True
@@ -49,7 +51,7 @@ def rule_needs_axis(axis: Axis, eqn: JaxprEqn) -> bool:
 
 
 def custom_jvp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
-    primal = planner.plan(eqn.params["call_jaxpr"], mapped)
+    primal = planner.plan(jaxprs.classic(eqn).params["call_jaxpr"], mapped)
     types, floating = _types(eqn.invars), _inexact(eqn.outvars)
 
     def rule(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -79,12 +81,12 @@ def custom_jvp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
 
 
 def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
-    primal = planner.plan(eqn.params["call_jaxpr"], mapped)
+    primal = planner.plan(jaxprs.classic(eqn).params["call_jaxpr"], mapped)
     axis, count, floating = planner.axis, len(eqn.outvars), _inexact(eqn.outvars)
 
     def forward(*args: Any) -> tuple[list[Any], Any]:
         # A closed-over value that is being differentiated is passed on, for JAX to refuse.
-        moving = [i for i in range(eqn.params["num_consts"]) if args[i].perturbed]
+        moving = [i for i in range(jaxprs.classic(eqn).params["num_consts"]) if args[i].perturbed]
         moving += _differentiable_arguments(eqn)
 
         def one_row(*row: Any) -> tuple[list[Any], Any]:
@@ -135,7 +137,7 @@ def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
 
 def _conform(planner: "Planner", eqn: JaxprEqn, program: Program, wanted: Flags) -> Program:
     if any(has and not want for has, want in zip(program.mapped, wanted, strict=True)):
-        name = jaxprs.parts(eqn.params["call_jaxpr"])[0].debug_info.func_name
+        name = jaxprs.parts(jaxprs.classic(eqn).params["call_jaxpr"])[0].debug_info.func_name
         raise ValueError(
             f"rankwise: a result of {name} is the same for all rows of the axis "
             f"{planner.axis.name!r}, but its derivative rule gives a value or tangent that differs "
@@ -156,7 +158,9 @@ def _varying(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int]) -> Calla
 
 
 def _differentiable_arguments(eqn: JaxprEqn) -> list[int]:
-    return [index for index in _inexact(eqn.invars) if index >= eqn.params["num_consts"]]
+    return [
+        index for index in _inexact(eqn.invars) if index >= jaxprs.classic(eqn).params["num_consts"]
+    ]
 
 
 def _inexact(variables: Sequence[Any]) -> list[int]:
@@ -172,4 +176,4 @@ def _take(values: Any, indices: Sequence[int]) -> list[Any]:
 
 
 def _dense(cotangent: Any) -> Any:
-    return jaxprs.zeros(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import ad
 
 from rankwise._gmap.gate import gate
 from rankwise._gmap.program import Axis
 from rankwise._gmap.rows import partial_sum, section
 from rankwise._jax import jaxprs
+from rankwise._jax.patches.allowed_effects import allowed_in_checkpoint
 
 Arrays = list[jax.Array]
 Results = tuple[Arrays, Arrays]  # those to stack, and those to add up
@@ -68,7 +70,7 @@ class Loop:
         shape = (devices, share // vector, vector)
         steps = [jnp.swapaxes(x.reshape(shape + x.shape[2:]), 0, 1) for x in blocks]
         step: Callable[[Arrays], Results] = self._step
-        if jaxprs.allowed_in_checkpoint(self.effects):
+        if allowed_in_checkpoint(self.effects):
             step = jax.checkpoint(step, prevent_cse=False)
         jaxpr, structure = jaxprs.trace(step, [list(map(jaxprs.row_type, steps))])
 
@@ -77,7 +79,7 @@ class Loop:
             return list(map(lax.add, sums, terms)), kept
 
         _, sum_types = structure.unflatten(jaxpr.out_avals)
-        sums, kept = lax.scan(body, list(map(jaxprs.zeros, sum_types)), steps)
+        sums, kept = lax.scan(body, list(map(ad.zeros_like_aval, sum_types)), steps)
         return [lax.collapse(jnp.swapaxes(y, 0, 1), 1, 3) for y in kept], sums
 
     def _odd_rows(self, rows: Arrays) -> Results:

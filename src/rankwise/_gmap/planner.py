@@ -110,7 +110,7 @@ class _Listing:
         return value
 
     def _add_equation(self, eqn: JaxprEqn, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        name, mapped = eqn.primitive.name, tuple(value.mapped for value in inputs)
+        name, mapped = jaxprs.classic(eqn).name, tuple(value.mapped for value in inputs)
         uses_axis = self.planner.uses_axis(eqn)
         # Looking into a call also moves its uniform work out of the loop over the rows.
         mixed = any(mapped) and (self.planner.precise or not all(mapped))
@@ -139,7 +139,7 @@ class _Listing:
     def _add_rebuilt(
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], mapped: Flags
     ) -> Sequence[Value]:
-        name = eqn.primitive.name
+        name = jaxprs.classic(eqn).name
         program = _REBUILT.get(name, _vectorized)(self.planner, eqn, mapped)
         if program is not None:
             return self._add(Kind.ALL, eqn, inputs, program)

@@ -11,7 +11,7 @@ import jax
 
 from rankwise._gmap.devices import Devices
 from rankwise._gmap.rows import Rows
-from rankwise._jax import jaxprs
+from rankwise._jax.patches.axis_names import only_named_axes
 
 Flags = tuple[bool, ...]  # for each of some values, whether it is mapped
 
@@ -34,11 +34,11 @@ class Axis:
     def in_scope(self) -> AbstractContextManager[None]:
         """The names that a function of one row sees."""
         own = {} if self.name is None else {self.name: self.rows.size}
-        return jaxprs.only_named_axes({**self.outer, **own})
+        return only_named_axes({**self.outer, **own})
 
     def out_of_scope(self) -> AbstractContextManager[None]:
         """The names that a program over all rows sees."""
-        return jaxprs.only_named_axes(self.outer)
+        return only_named_axes(self.outer)
 
     def widen(self, values: Sequence[Any], mapped: Flags, wanted: Flags) -> list[Any]:
         """`values`, with those spread over the rows that are wanted mapped and are not."""

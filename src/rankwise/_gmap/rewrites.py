@@ -19,6 +19,7 @@ from jax.extend.core import JaxprEqn
 from rankwise._gmap.collectives import sources_of
 from rankwise._gmap.program import Axis, on_bits
 from rankwise._jax import jaxprs
+from rankwise._jax.patches.axis_names import named_axes
 
 RowFunction = Callable[..., Sequence[Any]]
 
@@ -45,7 +46,7 @@ def _reduction(x: Any, eqn: JaxprEqn, axes: tuple[Any, ...]) -> Any:
     name = eqn.primitive.name
     if positions := tuple(axis for axis in axes if isinstance(axis, int)):  # from an inner vmap
         x = getattr(lax, f"reduce_{name.removeprefix('p')}")(x, positions)
-    for axis in reversed(jaxprs.named_axes()):  # innermost first, which leaves the least to move
+    for axis in reversed(named_axes()):  # innermost first, which leaves the least to move
         if axis in axes:
             x = eqn.primitive.bind(x, axes=(axis,), axis_index_groups=None)
     return x

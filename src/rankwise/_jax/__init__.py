@@ -1,1 +1,5 @@
-"""Every private JAX import, and every difference between JAX versions."""
+"""What JAX makes necessary: differences between its versions, and all use of its private names."""
+
+from rankwise._jax import versions
+
+versions.check()

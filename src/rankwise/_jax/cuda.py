@@ -2,17 +2,17 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import Callable
-from typing import Any
 
-from jax._src import config, xla_bridge
+import jax
 
-has_started = xla_bridge.backends_are_initialized
+from rankwise._jax.patches.cuda_options import before_start, has_started
+
+__all__ = ["before_start", "chosen_devices", "has_started", "is_wanted"]
 
 
 def is_wanted() -> bool:
     """Whether JAX has its CUDA plugin and may use it. This starts no backend."""
-    platforms = set((config.jax_platforms.value or "cuda").split(","))
+    platforms = set((jax.config.values["jax_platforms"] or "cuda").split(","))
     plugins = importlib.util.find_spec("jax_plugins")
     if plugins is None or not platforms & {"cuda", "gpu"}:
         return False
@@ -22,18 +22,5 @@ def is_wanted() -> bool:
 
 def chosen_devices() -> list[int] | None:
     """The user's choice through `jax_cuda_visible_devices`."""
-    text = xla_bridge.CUDA_VISIBLE_DEVICES.value
+    text = jax.config.values["jax_cuda_visible_devices"]
     return None if text == "all" else [int(number) for number in text.split(",")]
-
-
-def before_start(amend: Callable[[dict[str, Any]], None]) -> None:
-    """Has `amend` see the options from JAX's configuration, at the moment the backend is made."""
-    plain = xla_bridge._options_from_jax_configs
-
-    def options_for(plugin_name: str) -> Any:
-        options = plain(plugin_name)
-        if plugin_name == "cuda":
-            amend(options)
-        return options
-
-    xla_bridge._options_from_jax_configs = options_for

@@ -1,12 +1,14 @@
 """Tracing and reading jaxprs, the same way on every supported JAX."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_util, core, effects, source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, jaxprs_in_params, mapped_aval
+from jax.interpreters import partial_eval as pe
 
 _REDUCTIONS = ("psum", "pmax", "pmin")
 
@@ -24,7 +26,7 @@ def parts(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
     """Apply a jaxpr, closed or not."""
-    return core.eval_jaxpr(*parts(jaxpr), *args)
+    return jax.core.eval_jaxpr(*parts(jaxpr), *args)
 
 
 def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
@@ -39,12 +41,59 @@ def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def without_constants(closed: ClosedJaxpr) -> Jaxpr:
+    """A jaxpr for `evaluate_with_constants`, which holds no values."""
+    if isinstance(closed, Jaxpr):  # From JAX 0.11 on, the two are one class.
+        return pe.convert_constvars_jaxpr(closed)
+    return closed.jaxpr
+
+
+def evaluate_with_constants(jaxpr: Jaxpr, *operands: Any) -> list[Any]:
+    """Apply a jaxpr to its constants, followed by its arguments."""
+    count = len(jaxpr.constvars)
+    return jax.core.eval_jaxpr(jaxpr, operands[:count], *operands[count:])
+
+
+def inside(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
+    """The jaxprs among an equation's parameters, also behind a high-level primitive."""
+    yield from jaxprs_in_params(params)
+    for value in getattr(params.get("_prim"), "params", {}).values():
+        if isinstance(value, Jaxpr | ClosedJaxpr | jax.stages.Traced):
+            yield parts(value.jaxpr if isinstance(value, jax.stages.Traced) else value)[0]
+
+
+class Classic(NamedTuple):
+    name: str
+    params: Mapping[str, Any]
+
+
+def classic(eqn: JaxprEqn) -> Classic:
+    """The name and parameters of a primitive, or of the one that a high-level primitive replaces.
+
+    The flags `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3` bring in such replacements.
+    """
+    high: Any = eqn.params.get("_prim")
+    match type(high).__name__:
+        case "RematTraced":
+            return Classic("remat2", {"prevent_cse": True, **high.params})
+        case "CustomJVPTraced":
+            return Classic("custom_jvp_call", _custom_call(high.traced, high.in_avals[:1]))
+        case "CustomVJPTraced":
+            leading = 1 + hasattr(high, "drop_fwd_consts")
+            return Classic("custom_vjp_call", _custom_call(high.traced, high.in_avals[:leading]))
+    return Classic(eqn.primitive.name, eqn.params)
+
+
+def _custom_call(traced: Any, constants: Any) -> dict[str, Any]:
+    return {"call_jaxpr": traced.jaxpr, "num_consts": len(jax.tree.leaves(constants))}
+
+
 def walk(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """An equation and all those inside it. A jaxpr that is used twice is visited once."""
     pending, seen = [eqn], set()
     while pending:
         yield (current := pending.pop())
-        for jaxpr in core.jaxprs_in_params(current.params):
+        for jaxpr in inside(current.params):
             if id(jaxpr) not in seen:
                 seen.add(id(jaxpr))
                 pending.extend(jaxpr.eqns)
@@ -69,52 +118,28 @@ def mentions(eqn: JaxprEqn, name: Hashable) -> bool:
     """Whether an equation itself acts on the named axis."""
     # Neither test is enough alone: ppermute declares no effect, and new collectives may call
     # their parameter anything.
-    return name in axes_of(eqn) or core.NamedAxisEffect(name) in eqn.effects
+    return name in axes_of(eqn) or _axis_effect()(name) in eqn.effects
 
 
-def side_effects(eqn: JaxprEqn) -> frozenset[Any]:
+def side_effects(eqn: JaxprEqn) -> frozenset[Effect]:
     """An equation's effects, without those that merely record the use of an axis name."""
-    return frozenset(e for e in eqn.effects if not isinstance(e, core.NamedAxisEffect))
+    return frozenset(e for e in eqn.effects if not isinstance(e, _axis_effect()))
 
 
-def allowed_in_checkpoint(found: frozenset[Any]) -> bool:
-    """Whether `jax.checkpoint` can differentiate a function with these effects."""
-    return not effects.remat_allowed_effects.filter_not_in(found)
-
-
-def named_axes() -> dict[Hashable, int]:
-    """The axis names in scope, with their sizes."""
-    return dict(core.get_axis_env().axis_sizes)
-
-
-@contextmanager
-def only_named_axes(sizes: Mapping[Hashable, int]) -> Iterator[None]:
-    """Put exactly these axis names in scope."""
-    outer = inner = core.get_axis_env()
-    for name in outer.axis_names():
-        inner = inner.pop_pure(name)
-    core.trace_ctx.set_axis_env(inner.extend_pure(sizes.items()))
-    try:
-        yield
-    finally:
-        core.trace_ctx.set_axis_env(outer)
+@functools.cache
+def _axis_effect() -> type:
+    """The class of the effect that a collective declares. JAX does not export it."""
+    with jax.core.eval_context():
+        (effect,) = jax.make_jaxpr(lambda: lax.axis_index("i"), axis_env=[("i", 2)])().effects
+    return type(effect)
 
 
 def concrete(x: Any) -> Any:
     """The value behind `x`, which an eager `grad` or `jvp` knows; None if there is none yet."""
-    return core.to_concrete_value(x)
-
-
-def is_tracer(x: Any) -> bool:
-    return isinstance(x, core.Tracer)
+    return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
 
 
 def row_type(x: Any, axis: int = 0) -> Any:
     """The type of one slice of `x` along an axis."""
     aval = jax.typeof(x)
-    return core.mapped_aval(aval.shape[axis], axis, aval)
-
-
-def zeros(aval: Any) -> Any:
-    """Zeros of exactly this type, which inside `shard_map` includes the axes it varies over."""
-    return ad_util.zeros_like_aval(aval)
+    return mapped_aval(aval.shape[axis], axis, aval)

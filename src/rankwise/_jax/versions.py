@@ -1,31 +1,39 @@
-"""The JAX releases that rankwise works with."""
+"""The JAX releases that rankwise is tested with. `pyproject.toml` states them."""
 
 import re
 import warnings
+from importlib import metadata
 
 import jax
 
-OLDEST, NEWEST = (0, 10, 2), (0, 12)
-_RANGE = "JAX 0.10.2 to 0.12"
-_REMEDY = 'Install one with `pip install "jax>=0.10.2,<0.13"`, or upgrade rankwise.'
+_REQUIREMENT = next(
+    item for item in metadata.requires("rankwise") or () if re.match(r"jax\s*[<>]", item)
+)
+_BOUNDS = dict(re.findall(r"([<>]=)\s*([\d.]+)", _REQUIREMENT))
+OLDEST, NEWEST = _BOUNDS[">="], _BOUNDS["<="]
+REMEDY = f'install a tested JAX with `pip install "jax>={OLDEST},<={NEWEST}"`'
 
 
-def _check() -> None:
-    """Loads the modules that use JAX's internals, and says so if this JAX does not suit them."""
-    version = tuple(map(int, re.findall(r"\d+", jax.__version__)[:3]))
-    refusal = f"rankwise: JAX {jax.__version__} cannot be used; it takes {_RANGE}. {_REMEDY}"
-    if version < OLDEST:
-        raise ImportError(refusal)
-    try:
-        from rankwise._jax import jaxprs, scan, tracing  # noqa: F401
-    except (ImportError, AttributeError, KeyError) as error:
-        raise ImportError(f"{refusal} This JAX lacks what rankwise needs: {error!r}") from error
-    if version[:2] > NEWEST:
-        warnings.warn(
-            f"rankwise: JAX {jax.__version__} is newer than the tested range, {_RANGE}. If a "
-            f"result is in doubt, compare with a tested release. {_REMEDY}",
-            stacklevel=2,
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def untested() -> str:
+    """What to say if this JAX is newer than the tested ones."""
+    if _numbers(jax.__version__) <= _numbers(NEWEST):
+        return ""
+    return (
+        f"JAX {jax.__version__} is newer than {NEWEST}, the newest that has been tested. Run "
+        f"`rankwise info --check`, upgrade rankwise, or {REMEDY}."
+    )
+
+
+def check() -> None:
+    """Refuses a JAX that is too old, and warns of one that is newer than the tested ones."""
+    if _numbers(jax.__version__) < _numbers(OLDEST):
+        raise ImportError(
+            f"rankwise: JAX {jax.__version__} cannot be used, since it is older than {OLDEST}. "
+            f"To go on, {REMEDY}."
         )
-
-
-_check()
+    if complaint := untested():
+        warnings.warn(f"rankwise: {complaint}", stacklevel=2)

@@ -88,7 +88,7 @@ def key_data(leaf: jax.Array) -> jax.Array:
 
 
 def restore_key(data: jax.Array, dtype: Any) -> jax.Array:
-    return tracing.wrap_keys(data, dtype) if is_key(dtype) else data
+    return jax.random.wrap_key_data(data, dtype=dtype) if is_key(dtype) else data
 
 
 def by_dtype(dtypes: Sequence[Any]) -> list[list[int]]:
@@ -132,7 +132,7 @@ def fused(
 
 
 def static_int(name: str, value: Any) -> int:
-    if isinstance(value, tracing.Tracer):
+    if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"rankwise: {name} is traced, but it has to be known when the call is compiled. Pass a "
             "Python int; under jit, name it in static_argnames."

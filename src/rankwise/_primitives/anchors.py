@@ -11,17 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import batching
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from rankwise._jax import tracing
 
-_anchor_p = tracing.Primitive("rankwise_anchor")
-_tie_p = tracing.Primitive("rankwise_tie")
+_anchor_p = Primitive("rankwise_anchor")
+_tie_p = Primitive("rankwise_tie")
 
 
 def anchors(*values: Any) -> list[jax.Array]:
     """One anchor that depends on all of `values`, or none if there is nothing to depend on."""
-    traced = [value for value in values if isinstance(value, tracing.Tracer)]
+    traced = [value for value in values if isinstance(value, jax.core.Tracer)]
     return [_anchor_p.bind(*traced, shape=(0,))] if traced else []
 
 
@@ -30,11 +32,11 @@ def tie(x: jax.Array, anchor: jax.Array) -> jax.Array:
 
 
 def nonzero(tangents: Sequence[Any]) -> list[Any]:
-    return [tangent for tangent in tangents if type(tangent) is not tracing.Zero]
+    return [tangent for tangent in tangents if type(tangent) is not ad.Zero]
 
 
 def no_cotangents(operands: Sequence[Any]) -> list[Any]:
-    return [tracing.Zero(x.aval) if tracing.is_linear(x) else None for x in operands]
+    return [ad.Zero(x.aval) if ad.is_undefined_primal(x) else None for x in operands]
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -56,8 +58,8 @@ def _anchor_batch(size: int, operands: Any, axes: Any, *, shape: tuple[int, ...]
 
 
 _anchor_p.def_impl(_empty)
-_anchor_p.def_abstract_eval(lambda *_, shape: tracing.ShapedArray(shape, np.dtype(np.float32)))
-tracing.register_lowering(_anchor_p, tracing.lower_fun(_empty, multiple_results=False))
+_anchor_p.def_abstract_eval(lambda *_, shape: ShapedArray(shape, np.dtype(np.float32)))
+mlir.register_lowering(_anchor_p, mlir.lower_fun(_empty, multiple_results=False))
 tracing.always_save(_anchor_p)
 tracing.define_rules(
     _anchor_p,
@@ -69,8 +71,8 @@ tracing.define_rules(
 
 def _tie_jvp(primals: Any, tangents: Any) -> Any:
     (x, anchor), (x_dot, anchor_dot) = primals, tangents
-    if is_inexact(x.dtype) and type(anchor_dot) is not tracing.Zero:
-        x_dot = tie(tracing.instantiate(x_dot), anchor_dot)
+    if is_inexact(x.dtype) and type(anchor_dot) is not ad.Zero:
+        x_dot = tie(ad.instantiate_zeros(x_dot), anchor_dot)
     return tie(x, anchor), x_dot
 
 
@@ -83,12 +85,12 @@ def _tie_batch(size: int, operands: Any, axes: Any) -> Any:
 
 _tie_p.def_impl(lambda x, _: jnp.asarray(x))
 _tie_p.def_abstract_eval(lambda x, _: x)
-tracing.register_lowering(_tie_p, lambda ctx, x, _: [x])
+mlir.register_lowering(_tie_p, lambda ctx, x, _: [x])
 tracing.define_rules(
     _tie_p,
     jvp=_tie_jvp,
     transpose=lambda ct, x, anchor: [
-        ct if tracing.is_linear(x) else None,
+        ct if ad.is_undefined_primal(x) else None,
         *no_cotangents([anchor]),
     ],
     batch=_tie_batch,

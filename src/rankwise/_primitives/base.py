@@ -8,10 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 from rankwise._dispatch import tokens
-from rankwise._jax import tracing
+from rankwise._dispatch.sealing import seal
+from rankwise._jax import guards, tracing
 from rankwise._jax.effects import ORDER, Uses
+from rankwise._jax.patches import kept_effects
+from rankwise._primitives import lowering
 from rankwise._primitives.anchors import anchors, nonzero
 from rankwise._primitives.call import Call, Origin
 
@@ -24,11 +29,11 @@ class Operation:
     """
 
     def __init__(self, name: str) -> None:
-        self.primitive = primitive = tracing.Primitive(f"rankwise_{name}")
+        self.primitive = primitive = Primitive(f"rankwise_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run_now)
         primitive.def_effectful_abstract_eval(self._abstract_eval)
-        tracing.register_lowering(primitive, tracing.lower_fun(self._lower))
+        lowering.register(primitive, mlir.lower_fun(self._lower))
         tracing.define_rules(primitive, jvp=self._jvp, transpose=self._transpose, batch=self._batch)
 
     def arity(self, call: Call) -> int:
@@ -52,6 +57,7 @@ class Operation:
         raise NotImplementedError
 
     def __call__(self, call: Call, origin: Origin, *operands: Any) -> list[Any]:
+        guards.check_call()
         if tracing.is_eager():
             return self._run_now(*operands, call=call, origin=origin)
         return self.primitive.bind(*operands, call=call, origin=origin)
@@ -71,10 +77,13 @@ class Operation:
             with jax.disable_jit(False):
                 return self._run_now(*operands, call=call, origin=origin)
         slots = (origin.slot,) if call.kind.is_collective else ()
+        if _as_array(origin).is_deleted():
+            _as_array.cache_clear()
         arguments = _as_array(origin), *operands[: self.arity(call)]
         return tokens.run(_program(self, call, threading.get_ident()), slots, arguments, {})
 
     def _jvp(self, primals: Any, tangents: Any, *, call: Call, origin: Origin) -> Any:
+        kept_effects.check_derivative()
         own = self.arity(call)
         links = Links(primals[own:], tangents[own:])
         return self.jvp(
@@ -83,11 +92,11 @@ class Operation:
 
     def _transpose(self, cts: Any, *operands: Any, call: Call, origin: Origin) -> list[Any]:
         own = self.arity(call)
-        known = [anchor for anchor in operands[own:] if not tracing.is_linear(anchor)]
+        known = [anchor for anchor in operands[own:] if not ad.is_undefined_primal(anchor)]
         found = self.transpose(call, origin, cts, operands[:own], known)
         found += [None] * (len(operands) - own)
         return [
-            (tracing.Zero(x.aval) if ct is None else ct) if tracing.is_linear(x) else None
+            (ad.Zero(x.aval) if ct is None else ct) if ad.is_undefined_primal(x) else None
             for x, ct in zip(operands, found, strict=True)
         ]
 
@@ -121,11 +130,11 @@ def batch_axis_at(x: Any, axis: int | None, size: int, place: int = 0) -> Any:
 
 
 def is_zero(ct: Any) -> bool:
-    return type(ct) is tracing.Zero
+    return type(ct) is ad.Zero
 
 
 def aval_of(x: Any) -> Any:
-    return x.aval if tracing.is_linear(x) else jax.typeof(x)
+    return x.aval if ad.is_undefined_primal(x) else jax.typeof(x)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -134,7 +143,7 @@ def _program(operation: Operation, call: Call, thread: int) -> Any:
 
     def program(token: jax.Array, origin: jax.Array, *operands: Any) -> Any:
         expand = functools.partial(operation._lower, *operands, call=call, origin=origin)
-        return tracing.seal(token, expand)[:2]
+        return seal(token, expand)[:2]
 
     program.__name__ = program.__qualname__ = operation.primitive.name
     return jax.jit(program)

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from rankwise._core import mpi_library, native
 from rankwise._core.native import Kind
@@ -47,7 +49,7 @@ class Collective(Operation):
         _OF_KIND[kind] = self
 
     def results(self, call: Call, x: Any) -> list[Any]:
-        return [tracing.ShapedArray(result_shape(call, x.shape), x.dtype, x.weak_type)]
+        return [ShapedArray(result_shape(call, x.shape), x.dtype, x.weak_type)]
 
     def expand(self, call: Call, origin: Any, x: Any) -> list[Any]:
         wire = wire_dtype(x.dtype, call.kind)
@@ -72,7 +74,7 @@ class Collective(Operation):
         return [y.astype(x.dtype)]
 
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
-        (x,), x_dot = primals, tracing.instantiate(tangents[0])
+        (x,), x_dot = primals, ad.instantiate_zeros(tangents[0])
         (y,) = self(call, origin, x, *links.primal)
         if call.op == "sum":
             return [y], self(call.tangent(), origin, x_dot, *links.tangent(x))
@@ -85,7 +87,7 @@ class Collective(Operation):
                 f"rankwise: {call.name} is not linear, so it has no transpose. Use jax.vjp."
             )
         # A rank whose cotangent is zero still takes part.
-        ct, back = tracing.instantiate(cts[0]), call.transposed(zero_cotangent=is_zero(cts[0]))
+        ct, back = ad.instantiate_zeros(cts[0]), call.transposed(zero_cotangent=is_zero(cts[0]))
         return [collective(self.reversed(back), origin, ct, *known)]
 
     def reversed(self, call: Call) -> Call:
@@ -222,8 +224,8 @@ class _AllToAllV(Operation):
         lead = counts.shape[:-1]
         shape = (*lead, *call.local, *x.shape[len(lead) + 1 :])
         return [
-            tracing.ShapedArray(shape, x.dtype),
-            tracing.ShapedArray(counts.shape, counts.dtype),
+            ShapedArray(shape, x.dtype),
+            ShapedArray(counts.shape, counts.dtype),
         ]
 
     def expand(self, call: Call, origin: Any, x: Any, counts: Any) -> list[Any]:
@@ -245,7 +247,7 @@ class _AllToAllV(Operation):
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
         x, counts = primals
         y, received = self(call, origin, x, counts, *links.primal)
-        x_dot = tracing.instantiate(tangents[0])
+        x_dot = ad.instantiate_zeros(tangents[0])
         y_dot, _ = self(call.tangent(), origin, x_dot, counts, *links.tangent(x))
         return [y, received], [y_dot, tracing.zero_tangent(received)]
 
@@ -257,7 +259,7 @@ class _AllToAllV(Operation):
         swap = call.transposed(zero_cotangent=False, kind=Kind.ALLTOALL, local=())
         received = jnp.moveaxis(collective(swap, origin, jnp.moveaxis(counts, last, 0)), 0, last)
         back = call.transposed(zero_cotangent=is_zero(cts[0]), local=(aval_of(x).shape[last],))
-        return [self(back, origin, tracing.instantiate(cts[0]), received, *known)[0], None]
+        return [self(back, origin, ad.instantiate_zeros(cts[0]), received, *known)[0], None]
 
     def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
         (x, counts), (axis, counts_axis) = operands, axes

@@ -12,16 +12,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.interpreters import batching
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
 
 from rankwise._core import native
 from rankwise._jax import tracing
+from rankwise._jax.lowering import devices_of
 
 _Shape = tuple[int, ...]
 _FEW = 8  # Up to here XLA's own kernels are worth compiling, since it can fuse them with others.
 
-_join_p = tracing.Primitive("rankwise_join")
-_split_p = tracing.Primitive("rankwise_split")
+_join_p = Primitive("rankwise_join")
+_split_p = Primitive("rankwise_split")
 
 
 def join(arrays: Sequence[Any], lead: _Shape, widths: Sequence[int]) -> jax.Array:
@@ -46,13 +49,15 @@ def _split_in_xla(whole: Any, *, widths: _Shape, shapes: tuple[_Shape, ...]) -> 
 
 
 def _join_transpose(cts: Any, *arrays: Any, lead: _Shape, widths: _Shape) -> list[Any]:
-    shapes = [x.aval.shape if tracing.is_linear(x) else np.shape(x) for x in arrays]
-    parts = split(tracing.instantiate(cts[0]), widths, shapes)
-    return [part if tracing.is_linear(x) else None for x, part in zip(arrays, parts, strict=True)]
+    shapes = [x.aval.shape if ad.is_undefined_primal(x) else np.shape(x) for x in arrays]
+    parts = split(ad.instantiate_zeros(cts[0]), widths, shapes)
+    return [
+        part if ad.is_undefined_primal(x) else None for x, part in zip(arrays, parts, strict=True)
+    ]
 
 
 def _split_transpose(cts: Any, whole: Any, *, widths: _Shape, shapes: Any) -> list[Any]:
-    return [join([tracing.instantiate(ct) for ct in cts], whole.aval.shape[:-1], widths)]
+    return [join([ad.instantiate_zeros(ct) for ct in cts], whole.aval.shape[:-1], widths)]
 
 
 def _define(
@@ -63,7 +68,7 @@ def _define(
     batched: Callable[..., dict[str, Any]],
 ) -> None:
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        linear = primitive.bind(*map(tracing.instantiate, tangents), **params)
+        linear = primitive.bind(*map(ad.instantiate_zeros, tangents), **params)
         return primitive.bind(*primals, **params), linear
 
     def batch(size: int, operands: Any, axes: Any, **params: Any) -> Any:
@@ -79,21 +84,19 @@ def _define(
     def on_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
         whole = (ctx.avals_out if primitive is _join_p else ctx.avals_in)[0]
         few = len(params["widths"]) <= _FEW
-        if few or tracing.bits(whole.dtype) < 8 or tracing.devices_of(ctx)[0] > 1:
-            return tracing.lower_fun(in_xla)(ctx, *operands, **params)
+        if few or tracing.bits(whole.dtype) < 8 or devices_of(ctx)[0] > 1:
+            return mlir.lower_fun(in_xla)(ctx, *operands, **params)
         rows = np.int64(math.prod(whole.shape[:-1]))
         return jax.ffi.ffi_lowering("rankwise_fusion")(ctx, *operands, rows=rows)
 
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(tracing.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(
-        lambda x, *_, **params: [
-            tracing.ShapedArray(shape, x.dtype) for shape in shapes_of(**params)
-        ]
+        lambda x, *_, **params: [ShapedArray(shape, x.dtype) for shape in shapes_of(**params)]
     )
     tracing.define_rules(primitive, jvp=jvp, transpose=transpose, batch=batch)
-    tracing.register_lowering(primitive, tracing.lower_fun(in_xla))
-    tracing.register_lowering(primitive, on_cpu, platform="cpu")
+    mlir.register_lowering(primitive, mlir.lower_fun(in_xla))
+    mlir.register_lowering(primitive, on_cpu, platform="cpu")
 
 
 _define(

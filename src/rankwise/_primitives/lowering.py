@@ -10,19 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from rankwise._core import native, sites
 from rankwise._core.native import Kind
-from rankwise._jax import callbacks, tracing
+from rankwise._jax import lowering as contexts
+from rankwise._jax import tracing
 from rankwise._jax.effects import ORDER, Uses
+from rankwise._jax.patches import host_callbacks
 from rankwise._primitives.call import Call, Origin
 
 _EXCHANGING = (Kind.ALLTOALL, Kind.PERMUTE)
 _TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
 
-_core_p = tracing.Primitive("rankwise_core")
+_core_p = Primitive("rankwise_core")
 _core_p.multiple_results = True
+_cached_rules: list[Callable[..., None]] = []
+
+
+def register(primitive: Primitive, rule: Callable[..., Any], platform: str | None = None) -> None:
+    """Registers the lowering rule of a primitive that calls the core."""
+    registration = functools.partial(mlir.register_lowering, primitive, rule, platform)
+    registration()
+    _cached_rules.append(registration)
 
 
 def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
@@ -85,7 +98,7 @@ def call_core(
 
 @_core_p.def_effectful_abstract_eval
 def _core_avals(*_: Any, results: Any, slot: int | None, **params: Any) -> Any:
-    return [tracing.ShapedArray(shape, dtype) for dtype, shape in results], {ORDER, Uses(slot)}
+    return [ShapedArray(shape, dtype) for dtype, shape in results], {ORDER, Uses(slot)}
 
 
 def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -108,7 +121,13 @@ def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax
 
 
 def _lower(platform_rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
-    devices, manual = tracing.devices_of(ctx)
+    if contexts.is_export(ctx):
+        raise NotImplementedError(
+            "rankwise: a function that communicates cannot be exported, because it holds this "
+            "job's numbers for its communicators. Export the computation between the calls, or "
+            "use JAX's persistent compilation cache to save compile time."
+        )
+    devices, manual = contexts.devices_of(ctx)
     if devices > 1 and not params["placed"]:
         if manual > 1:
             raise ValueError(
@@ -116,24 +135,31 @@ def _lower(platform_rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
                 "device would communicate as if it were the rank. Move the call outside, or map "
                 'with rw.gmap and a schedule such as [("distributed", None), ("parallel", None)].'
             )
-        on_first = functools.partial(_on_first_device, tracing.mesh_of(ctx))
-        return tracing.lower_fun(on_first)(ctx, *operands, **params)
-    tracing.note_use(ctx, params["slot"])
+        on_first = functools.partial(_on_first_device, contexts.mesh_of(ctx))
+        return mlir.lower_fun(on_first)(ctx, *operands, **params)
+    contexts.note_use(ctx, params["slot"])
     return platform_rule(ctx, operands, params["fields"], in_place=params["in_place"])
 
 
 def _by_handler(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
-    return tracing.custom_call(ctx, "rankwise", operands, fields, in_place=in_place)
+    return contexts.custom_call(ctx, "rankwise", operands, fields, in_place=in_place)
 
 
 def _on_cuda(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
     # A CUDA-aware MPI cannot exchange in place, and the core would copy the operand to the host.
     exchanges = fields[0] in _EXCHANGING
-    return _by_handler(ctx, operands, fields, in_place=in_place and not exchanges)
+    # Without the barriers, XLA fuses a slice or an update into the call, and aborts on its token.
+    operands = contexts.barrier(ctx, ctx.avals_in, operands)
+    results = _by_handler(ctx, operands, fields, in_place=in_place and not exchanges)
+    return contexts.barrier(ctx, ctx.avals_out, results)
 
 
 def _by_callback(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
-    return callbacks.host_call(ctx, functools.partial(_on_host, fields, ctx.avals_out), operands)
+    # JAX lowers equal equations once, but on a TPU each callback needs channels of its own.
+    while _cached_rules:
+        _cached_rules.pop()(cacheable=False)
+    on_host = functools.partial(_on_host, fields, ctx.avals_out)
+    return host_callbacks.host_call(ctx, on_host, operands)
 
 
 def _on_host(fields: Sequence[int], avals: Sequence[Any], *operands: Any) -> list[Any]:
@@ -155,7 +181,7 @@ def _on_host(fields: Sequence[int], avals: Sequence[Any], *operands: Any) -> lis
 
 
 def _register(rule: Callable[..., Any], platform: str | None) -> None:
-    tracing.register_lowering(_core_p, functools.partial(_lower, rule), platform=platform)
+    register(_core_p, functools.partial(_lower, rule), platform)
 
 
 for _platform, _handler in {"cpu": "rw_cpu_handler", "CUDA": "rw_cuda_handler"}.items():

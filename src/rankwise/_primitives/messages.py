@@ -9,6 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from rankwise._core import native
 from rankwise._jax import tracing
@@ -34,7 +36,7 @@ def spread(values: Sequence[Any], types: Sequence[Type], others: Sequence[Any]) 
 
 
 def avals(types: Sequence[Type], batch: tuple[int, ...]) -> list[Any]:
-    return [tracing.ShapedArray((*batch, *shape), dtype) for dtype, shape in types]
+    return [ShapedArray((*batch, *shape), dtype) for dtype, shape in types]
 
 
 def swapped(envelope: Sequence[Any]) -> list[Any]:
@@ -69,7 +71,7 @@ class _Transfer(Operation):
     def results(self, call: Call, dest: Any, *_: Any) -> list[Any]:
         return [
             *avals(call.like, call.batch),
-            tracing.ShapedArray((*dest.shape, 2), np.dtype(np.int32)),
+            ShapedArray((*dest.shape, 2), np.dtype(np.int32)),
         ]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
@@ -94,7 +96,7 @@ class _Transfer(Operation):
             types=inexact(call.types, call.types), like=inexact(call.like, call.like), object=0
         )
         envelope = without_peer(dest, linear.types), tag, without_peer(source, linear.like), recvtag
-        x_dots = map(tracing.instantiate, inexact(tangents[4:], call.types))
+        x_dots = map(ad.instantiate_zeros, inexact(tangents[4:], call.types))
         y_dots: list[Any] = []
         if linear.types or linear.like:
             y_dots = self(linear, origin, *envelope, *x_dots, *links.tangent(*primals[4:]))
@@ -112,7 +114,7 @@ class _Transfer(Operation):
         )
         dest, tag, source, recvtag = swapped(operands)
         envelope = without_peer(dest, back.types), tag, without_peer(source, back.like), recvtag
-        arrived = self(back, origin, *envelope, *map(tracing.instantiate, sent), *known)
+        arrived = self(back, origin, *envelope, *map(ad.instantiate_zeros, sent), *known)
         return [*[None] * 4, *spread(arrived, call.types, [None] * len(call.types))]
 
     def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from rankwise._core import native
 from rankwise._core.native import Kind
@@ -51,7 +53,7 @@ class _Start(Operation):
         return 4 + (0 if call.kind == Kind.IRECV else len(call.types))
 
     def results(self, call: Call, *_: Any) -> list[Any]:
-        return [tracing.ShapedArray((*call.batch, 4), np.dtype(np.float32))]
+        return [ShapedArray((*call.batch, 4), np.dtype(np.float32))]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
         kind, leaves = _wire_kind(call), operands[4:]
@@ -79,7 +81,7 @@ class _Start(Operation):
         if not linear.types:
             return [handle], [tracing.zero_tangent(handle)]
         leaves = primals[4:]
-        x_dots = [tracing.instantiate(t) for t in inexact(tangents[4:], call.types[: len(leaves)])]
+        x_dots = [ad.instantiate_zeros(t) for t in inexact(tangents[4:], call.types[: len(leaves)])]
         if call.kind == Kind.IALLREDUCE and call.op != "sum":
             x_dots = [
                 nonlinear_tangent(call._replace(kind=Kind.ALLREDUCE), origin, *leaves, *x_dots)
@@ -91,7 +93,7 @@ class _Start(Operation):
         (handle,) = cts
         if is_zero(handle):  # The wait is outside the function, but the peer still answers.
             waited = avals(call.types, call.batch) if call.kind != Kind.ISEND else []
-            zeros = [tracing.Zero(aval.to_tangent_aval()) for aval in waited]
+            zeros = [ad.Zero(aval.to_tangent_aval()) for aval in waited]
             handle = wait.transpose(call, origin, [*zeros, None], operands, known)[4]
         arrived = wait(_backward(call), origin, *swapped(operands), handle, *known)
         sent = call.types[: len(operands) - 4]
@@ -115,7 +117,7 @@ class _Wait(Operation):
         return () if call.kind == Kind.ISEND else call.types
 
     def results(self, call: Call, *_: Any) -> list[Any]:
-        receipt = tracing.ShapedArray((*call.batch, 2), np.dtype(np.int32))
+        receipt = ShapedArray((*call.batch, 2), np.dtype(np.int32))
         return [*avals(self._types(call), call.batch), receipt]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
@@ -142,14 +144,14 @@ class _Wait(Operation):
         if np.ndim(envelope[0]) == 0:
             has_tangent = has_tangent.any()
         envelope[0], envelope[2] = (jnp.where(has_tangent, peer, NO_PEER) for peer in envelope[::2])
-        handle_dot = tracing.instantiate(tangents[4])
+        handle_dot = ad.instantiate_zeros(tangents[4])
         y_dots = self(_linear(call), origin, *envelope, handle_dot, *links.tangent(handle))
         return results, [*spread(y_dots, self._types(call), zeros[:-1]), zeros[-1]]
 
     def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
         sent = inexact(cts[:-1], self._types(call))
         back = _backward(call, zero_cotangent=all(map(is_zero, sent)))
-        handle = start(back, origin, *swapped(operands), *map(tracing.instantiate, sent), *known)
+        handle = start(back, origin, *swapped(operands), *map(ad.instantiate_zeros, sent), *known)
         return [*[None] * 4, *handle]
 
     def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:

@@ -1,0 +1,32 @@
+"""Every change to JAX, and every use of its private names. Importing this applies them all."""
+
+from rankwise._jax.patch import Patch
+from rankwise._jax.patches import (
+    allowed_effects,
+    axis_names,
+    cuda_options,
+    execute_hook,
+    execution_streams,
+    hidden_effects,
+    host_callbacks,
+    kept_derivatives,
+    kept_effects,
+    ordered_effect,
+    remat3,
+    scan_hoisting,
+    seen_errors,
+    shared_token,
+    token_in_place,
+)
+
+# In this order, since a later probe may count on an earlier patch.
+PATCHES: dict[str, Patch] = {
+    module.__name__.rpartition(".")[2]: module.PATCH
+    for module in (
+        *(ordered_effect, allowed_effects, kept_effects, kept_derivatives, scan_hoisting),
+        *(hidden_effects, remat3, axis_names, host_callbacks, execute_hook),
+        *(shared_token, token_in_place, execution_streams, seen_errors, cuda_options),
+    )
+}
+for _patch in PATCHES.values():
+    _patch.apply()
