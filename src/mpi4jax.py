@@ -28,6 +28,7 @@ def _load() -> None:
         if value := os.environ.get(f"MPI4JAX_{theirs}"):
             on = value.lower() in ("1", "true", "on")
             os.environ.setdefault(f"RANKWISE_{ours}", str(int(on)))
+    vars(this)["_SERVED_BY_RANKWISE"] = True  # So that rankwise does not wait for other ranks.
     from rankwise._mpi4jax import install
 
     install(this)

@@ -62,6 +62,8 @@ RANKWISE_EXPORT const char* rw_add_comm(int64_t slot, int64_t rank, int64_t size
   });
 }
 
+RANKWISE_EXPORT void rw_on_set_up(SetUpHook hook) { set_up_hook = hook; }
+
 RANKWISE_EXPORT const char* rw_remove_comm(int64_t slot) {
   return attempt([&] { remove_comm(slot); });
 }

@@ -79,6 +79,7 @@ void Communicator::set_up(ThreadState& thread) {
       if (!share) window.close();
     }
     id = configs[0].id;
+    if (SetUpHook hook = set_up_hook; hook != nullptr && !owned) hook(control_comm);
   }
   size_t parts = std::max(size, 2);
   plan.sends.reserve(parts);

@@ -43,6 +43,10 @@ struct Communicator {
 
 RANKWISE_RECORD(CommState, int64_t id, calls, p2p_comm, control_comm, shared_memory;);
 
+// Called with the control communicator on every rank of a user's communicator, once it is set up.
+using SetUpHook = void (*)(Handle);
+inline std::atomic<SetUpHook> set_up_hook{nullptr};
+
 void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle handle);
 void remove_comm(int64_t slot);
 Communicator& comm_at(int64_t slot);

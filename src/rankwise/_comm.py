@@ -39,6 +39,7 @@ groups: dict[int, Group] = {}
 on_release: list[Callable[[Group], None]] = []
 _slots = itertools.count()
 _world: "Comm | None" = None
+make_world: list[Callable[[], None]] = []  # If start-up has left that to the first use.
 
 
 def _register(mpi_comm: "MPI.Comm | None", name: str, *, owned: bool) -> Group:
@@ -261,6 +262,8 @@ def world() -> Comm:
         >>> rw.world().size
         2
     """
+    if _world is None:
+        make_world[0]()
     assert _world is not None, "every public module calls _runtime.start()"
     return _world
 
@@ -278,7 +281,7 @@ def rank(*, comm: CommLike = None) -> int:
         >>> print(rw.allgather(rw.rank()))
         [0 1]
     """
-    return resolve(comm).rank
+    return _peek(comm).rank
 
 
 def size(*, comm: CommLike = None) -> int:
@@ -294,7 +297,12 @@ def size(*, comm: CommLike = None) -> int:
         >>> rw.size()
         2
     """
-    return resolve(comm).size
+    return _peek(comm).size
+
+
+def _peek(comm: CommLike) -> Group:
+    """For a rank and a size, which need no collective step to make the world."""
+    return resolve(mpi_library.loaded().COMM_WORLD if comm is None and _world is None else comm)
 
 
 def flush() -> None:
@@ -342,7 +350,7 @@ def _join_mpi() -> ModuleType:
 
 def unnoticed_ranks() -> str:
     """The report on an unknown launcher, if MPI has since shown that there is one."""
-    if not mpi_library.running() or mpi_library.loaded().COMM_WORLD.size == world().size:
+    if not (_world and mpi_library.running()) or mpi_library.loaded().COMM_WORLD.size == size():
         return ""
     return (
         f"rankwise: MPI has {mpi_library.loaded().COMM_WORLD.size} ranks, but rankwise found no "

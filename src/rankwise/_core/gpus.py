@@ -25,6 +25,8 @@ _MEMORY_VARIABLES = (
 # Libraries that cannot be asked, by a word of their version text, and the switch that each has.
 _SWITCHES = {"CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED", "MVAPICH": "MV2_USE_CUDA"}
 
+View = tuple[tuple[str, ...], bool]  # The GPUs that a rank sees, and whether the user chose them.
+
 
 class Share(NamedTuple):
     """A rank's part of its node's GPUs."""
@@ -44,9 +46,8 @@ def start(mpi: ModuleType) -> None:
     piece = int(os.environ.get("_RANKWISE_GPU_PIECE", _PIECE))
     native.library().rw_set_device(bool(own), aware, piece)
 
-    node = mpi.COMM_WORLD.Split(mpi_library.node().leader)
-    share = shares(node.allgather((own, chosen is not None)))[node.rank]
-    node.Free()
+    node, view = mpi_library.node(), (own, chosen is not None)
+    share = shares([view] * node.size if mpi_library.deferred else survey(mpi, view))[node.rank]
     if share == (None, False):
         return
     if cuda.has_started():
@@ -59,7 +60,15 @@ def start(mpi: ModuleType) -> None:
     cuda.before_start(functools.partial(_amend, share, os.environ.get("CUDA_VISIBLE_DEVICES")))
 
 
-def shares(ranks: Sequence[tuple[tuple[str, ...], bool]]) -> list[Share]:
+def survey(mpi: ModuleType, view: View = ((), False)) -> list[View]:
+    """The views of this node's ranks. Collective."""
+    node = mpi.COMM_WORLD.Split(mpi_library.survey_node().leader)
+    views = node.allgather(view)
+    node.Free()
+    return views
+
+
+def shares(ranks: Sequence[View]) -> list[Share]:
     """For each rank of a node, from the GPUs that it sees and whether the user has chosen those.
 
     Ranks that see the same GPUs take one each, in turn. A rank that sees its own keeps them all.

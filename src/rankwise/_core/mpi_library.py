@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ from rankwise._env import launchers, settings
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+deferred = False  # Whether start-up leaves out its collective steps: see `_runtime`.
 _lock = threading.Lock()
 _spare_statuses: list["MPI.Status"] = []
 _objects: dict[int, tuple[int, "MPI.Op | MPI.Status"]] = {}
@@ -25,7 +27,7 @@ _objects: dict[int, tuple[int, "MPI.Op | MPI.Status"]] = {}
 class Node(NamedTuple):
     """The ranks of the world that share this process's node."""
 
-    leader: int
+    leader: int  # The same number on all of them.
     rank: int
     size: int
     oversubscribed: bool  # More ranks than cores.
@@ -94,7 +96,21 @@ def _check_threads(mpi: ModuleType) -> None:
 
 @functools.cache
 def node() -> Node:
-    """Collective the first time, which is when MPI starts."""
+    """Collective the first time, which is when MPI starts, unless that must not communicate."""
+    return _node_by_launcher() if deferred else survey_node()
+
+
+def _node_by_launcher() -> Node:
+    """An estimate. If ranks take each other for neighbours in error, they get no window."""
+    world, launch = loaded().COMM_WORLD, launchers.launch()
+    rank, size = (launch.local_rank, launch.local_size) if launch else (None, None)
+    host, full = zlib.crc32(os.uname().nodename.encode()), (size or 1) > (os.cpu_count() or 1)
+    return Node(host, world.rank if rank is None else rank, size or world.size, full)
+
+
+@functools.cache
+def survey_node() -> Node:
+    """Collective."""
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD

@@ -176,6 +176,7 @@ class DerivativeCounts(NamedTuple):
 _INT, _POINTER, _TEXT = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
 _TABLE = ctypes.POINTER(_INT)
 LogHook = ctypes.CFUNCTYPE(None, _TABLE, _INT)
+SetUpHook = ctypes.CFUNCTYPE(None, _INT)
 ExplainHook = ctypes.CFUNCTYPE(_POINTER, _TABLE, _TEXT)
 
 # The result and the arguments of each function in `native/api/exports.cc`.
@@ -186,6 +187,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "rw_set_device": (None, _INT, _INT, _INT),
     "rw_set_object": (None, _INT, _POINTER),
     "rw_add_comm": (_TEXT, _INT, _INT, _INT, _INT, _INT, _INT),
+    "rw_on_set_up": (None, SetUpHook),
     "rw_remove_comm": (_TEXT, _INT),
     "rw_execute": (_TEXT, _POINTER, _INT, _POINTER),
     "rw_read_comm": (_TABLE, _POINTER, _INT),

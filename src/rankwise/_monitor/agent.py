@@ -33,6 +33,17 @@ def say(text: str) -> None:
     os.write(2, f"{text}\n".encode())
 
 
+def abort(comm: "MPI.Intracomm", text: str) -> NoReturn:
+    if text:
+        say(text)
+    flush_output()
+    time.sleep(0.2)  # A launcher drops the output that it has not yet passed on.
+    # MPI_Abort may hang on a broken network, holding the GIL. This timer does not need it.
+    faulthandler.dump_traceback_later(3, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+    comm.Abort(1)
+    os._exit(1)
+
+
 class Agent:
     def __init__(self, comm: "MPI.Intracomm", timeout: float | None) -> None:
         self._comm, self._timing = comm, Timing.of_job(comm.size, timeout)
@@ -75,14 +86,7 @@ class Agent:
             return ErrorContext()
 
     def end_job(self, text: str) -> NoReturn:
-        if text:
-            say(text)
-        flush_output()
-        time.sleep(0.2)  # A launcher drops the output that it has not yet passed on.
-        # MPI_Abort may hang on a broken network, holding the GIL. This timer does not need it.
-        faulthandler.dump_traceback_later(3, exit=True, file=os.open(os.devnull, os.O_WRONLY))
-        self._comm.Abort(1)
-        os._exit(1)
+        abort(self._comm, text)
 
     def _run(self) -> None:
         try:
