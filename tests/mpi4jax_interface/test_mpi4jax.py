@@ -1,6 +1,7 @@
 """Both mpi4jax interfaces on real ranks, against NumPy on the inputs of all ranks."""
 
 import pickle
+import warnings
 from functools import partial
 
 import jax
@@ -13,8 +14,12 @@ from hypothesis import strategies as st
 import mpi4jax
 import rankwise as rw
 from mpi4jax import notoken
+from rankwise._mpi4jax import interfaces
 
-pytestmark = pytest.mark.ranks(1, 2)
+pytestmark = [
+    pytest.mark.ranks(1, 2),
+    pytest.mark.filterwarnings("ignore:.*no interface was chosen"),
+]
 up_to_three_ranks = pytest.mark.ranks(1, 2, 3)
 two_ranks = pytest.mark.ranks(2)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -236,6 +241,40 @@ def test_a_token_travels_in_a_loops_carry_and_may_be_donated(MPI):
 
 
 @two_ranks
+def test_a_result_and_its_token_are_a_plain_tuple_in_control_flow(MPI):
+    def total(x):
+        return mpi4jax.allreduce(x, MPI.SUM)
+
+    def loops(start):
+        return [
+            jax.lax.fori_loop(0, 2, lambda _, carry: total(carry[0]), start)[0],
+            jax.lax.while_loop(lambda carry: carry[0] < 4, lambda carry: total(carry[0]), start)[0],
+            jax.lax.scan(lambda carry, _: (total(carry[0]), None), start, length=2)[0][0],
+            jax.lax.fori_loop(
+                0, 2, lambda _, c: mpi4jax.allreduce(c[0], MPI.SUM, token=c[1]), start
+            )[0],
+        ]
+
+    @jax.jit
+    def program(x, chosen):
+        token = mpi4jax.barrier()
+        found = loops((x, token)) + loops((x, jax.lax.create_token())) + loops(total(x / 2))
+        return [*found, jax.lax.cond(chosen, total, lambda x: (x, token), 2 * x)[0]]
+
+    assert program(np.float32(1), True) == [4] * 13
+    assert (
+        jax.grad(
+            lambda x: jax.lax.fori_loop(
+                0, 2, lambda _, c: total(3 * c[0]), (x, jax.lax.create_token())
+            )[0]
+        )(1.0)
+        == 9
+    )
+    y, token = jax.vmap(total)(jnp.ones(3))
+    assert y.tolist() == [2] * 3 and token.size == 0
+
+
+@two_ranks
 @eager_and_jit
 def test_helpers_that_pass_token_and_comm_along(wrap, MPI):
     def reducer(op):
@@ -305,31 +344,41 @@ def test_bad_arguments_raise_what_mpi4jax_raises(MPI):
 
 @two_ranks
 @eager_and_jit
-def test_a_pair_taken_for_an_array_names_the_setting(wrap, MPI):
-    for use in (
-        lambda y: y + 1,
-        lambda y: 2 * y,
-        lambda y: y / 2,
-        lambda y: y.shape,
-        lambda y: y[:, 0],
-        lambda y: jnp.ones(3) + y,
-        lambda y: jnp.ones(3).at[:].set(y),
-        lambda y: mpi4jax.bcast(y, 0),
-        np.asarray,
-    ):
-        with pytest.raises((TypeError, AttributeError), match="RANKWISE_MPI4JAX=notoken"):
-            wrap(lambda x: use(mpi4jax.allreduce(x, MPI.SUM)))(jnp.ones(3))
+def test_code_for_the_other_interface_is_told_the_setting(wrap, MPI):
+    with pytest.raises(TypeError, match="RANKWISE_MPI4JAX=notoken"):
+        wrap(lambda x: mpi4jax.bcast(mpi4jax.allreduce(x, MPI.SUM), 0))(jnp.ones(3))
+    with pytest.raises(RuntimeError, match="RANKWISE_MPI4JAX=token"):
+        wrap(lambda x: notoken.allreduce(x, MPI.SUM, token=None))(1.0)
 
 
 @two_ranks
-def test_token_code_on_the_other_interface_names_the_setting(MPI):
-    with pytest.raises(RuntimeError, match="RANKWISE_MPI4JAX=token"):
-        notoken.allreduce(1.0, MPI.SUM, token=None)
-    for x in (1.0, jnp.ones(3)):
-        with pytest.raises(ValueError, match="RANKWISE_MPI4JAX=token"):
-            _, _ = notoken.allreduce(x, MPI.SUM)
-    first, second = notoken.allgather(rw.rank())
-    assert (first, second) == (0, 1)
+@pytest.mark.parametrize("options", [{}, {"token": None}], ids=["plain", "token"])
+def test_the_default_interface_warns_once_unless_the_program_names_a_token(options):
+    interfaces.unconfirmed.set()  # As after the import.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        same(mpi4jax.allgather(rw.rank(), **options)[0], np.int32([0, 1]))
+        mpi4jax.allgather(rw.rank())
+    assert len(caught) == (rw.rank() == 0 and not options)
+    for warning in caught:
+        assert "RANKWISE_MPI4JAX=notoken" in str(warning.message) and warning.filename == __file__
+
+
+@two_ranks
+def test_a_communicator_as_a_static_argument(MPI):
+    from mpi4jax._src.utils import HashableMPIType, unpack_hashable
+
+    def total(x, comm):
+        return notoken.allreduce(x, HashableMPIType(MPI.SUM), comm=comm)
+
+    world, alone = HashableMPIType(MPI.COMM_WORLD), HashableMPIType(MPI.COMM_SELF)
+    assert len({world, alone, HashableMPIType(MPI.COMM_WORLD)}) == 2
+    assert unpack_hashable(world) is unpack_hashable(MPI.COMM_WORLD) is MPI.COMM_WORLD
+    f = rw.jit(total, static_argnums=1)
+    assert [f(1, comm) for comm in (world, alone, rw.world())] == [2, 1, 2]
+    for error, jitted in ((ValueError, f), (TypeError, rw.jit(total))):
+        with pytest.raises(error, match=r"pass rw.Comm\(comm\) as a static argument"):
+            jitted(1, MPI.COMM_WORLD)
 
 
 @pytest.mark.ranks(1)

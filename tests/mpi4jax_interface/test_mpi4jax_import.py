@@ -2,11 +2,14 @@
 
 import os
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from jobs import rankwise_command, run_command, run_job
 
 import mpi4jax
+from rankwise._env import mpi4jax_interface
 
 OURS = os.path.dirname(mpi4jax.__file__)
 
@@ -56,3 +59,26 @@ def test_a_bare_folder_is_no_real_mpi4jax_and_a_bad_interface_is_refused(tmp_pat
 def test_info_names_the_real_mpi4jax(real):
     job = run_command(rankwise_command("info"), {"PYTHONPATH": f"{OURS}:{real}"}, timeout=180)
     assert f"the real one ({real}/mpi4jax/__init__.py)" in job.stdout
+
+
+def test_the_distribution_selects_no_tokens_unless_the_setting_says_otherwise(monkeypatch):
+    monkeypatch.delenv("RANKWISE_MPI4JAX", raising=False)
+    assert mpi4jax_interface.selected() is None
+    folder = Path(__file__).parents[2] / "packages/mpi4jax"
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    monkeypatch.syspath_prepend(folder)
+    assert mpi4jax_interface.VERSIONS[mpi4jax_interface.selected()] == project["version"]
+    monkeypatch.setenv("RANKWISE_MPI4JAX", "token")
+    assert mpi4jax_interface.selected() == "token"
+
+
+@pytest.mark.slow
+def test_a_program_without_tokens_and_with_no_setting_gets_one_warning():
+    source = """
+    import mpi4jax
+    for _ in range(2):
+        print(mpi4jax.allgather(1)[0])
+    mpi4jax.allgather(2)
+    """
+    job = run_job(source, 2, {"RANKWISE_MPI4JAX": None})
+    assert job.stdout == "[1 1]\n" * 4 and job.stderr.count("RANKWISE_MPI4JAX=notoken") == 1

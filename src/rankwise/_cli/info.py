@@ -16,19 +16,18 @@ from functools import partial
 from pathlib import Path
 
 from rankwise._cli import CommandError, mpi, mpiexec
-from rankwise._env import settings
+from rankwise._env import mpi4jax_interface, settings
 
 # A label and its value. These two labels are gathered at the end; a problem fails the command.
 Line = tuple[str, str]
 PROBLEM, WARNING = "problem", "warning"
 
-_interface = partial(settings.choice, choices=("token", "notoken"))
 _flag = partial(settings.flag, default=None)
 _SETTINGS: dict[str, Callable[[str], object]] = {
     "RANKWISE_CHECK": _flag,
     "RANKWISE_CUDA_MPI": _flag,
     "RANKWISE_LOG": _flag,
-    "RANKWISE_MPI4JAX": _interface,
+    "RANKWISE_MPI4JAX": lambda _: mpi4jax_interface.selected(),
     "RANKWISE_SHM": _flag,
     "RANKWISE_TIMEOUT": partial(settings.seconds, default=None),
 }
@@ -139,7 +138,8 @@ def _mpi4jax() -> Iterator[Line]:
         yield "mpi4jax", f"the real one ({real.origin}); `rankwise run --mpi4jax` loads rankwise's"
         return
     with contextlib.suppress(ValueError):  # reported with the other settings
-        yield "mpi4jax", f"rankwise's {_interface('RANKWISE_MPI4JAX')} interface ({spec.origin})"
+        interface = mpi4jax_interface.selected() or mpi4jax_interface.DEFAULT
+        yield "mpi4jax", f"rankwise's {interface} interface ({spec.origin})"
 
 
 def _environment() -> Iterator[Line]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any, Protocol, overload
@@ -14,6 +15,10 @@ from rankwise._jax import tracing
 
 # These describe every argument or place the whole program, which the token would upset.
 _PLACEMENT = ("in_shardings", "out_shardings", "device", "backend")
+_COMM_AS_ARGUMENT = (
+    "rankwise: an mpi4py communicator cannot be an argument of jit, since it is neither an array "
+    "nor hashable. Close over it, or pass rw.Comm(comm) as a static argument."
+)
 
 
 class Jitted(jax.stages.Wrapped, Protocol):
@@ -97,7 +102,12 @@ class _Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not tracing.is_eager() or tracing.jit_is_disabled():
             return self._plain(*args, **kwargs)
-        return tokens.run(self._fast, self._slots, args, kwargs)
+        try:
+            return tokens.run(self._fast, self._slots, args, kwargs)
+        except (TypeError, ValueError) as error:
+            if re.search(r"of type <class 'mpi4py\.MPI\.\w*[Cc]omm'>", str(error)):
+                raise type(error)(f"{_COMM_AS_ARGUMENT}\nJAX says: {error}") from None
+            raise
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -29,9 +29,11 @@ def flag(name: str, default: T) -> bool | T:
     return text in _ON
 
 
-def choice(name: str, choices: Sequence[str]) -> str:
-    """One of `choices`; the first if the setting is unset or empty."""
-    text = _text(name) or choices[0]
+def choice(name: str, choices: Sequence[str], default: T) -> str | T:
+    """One of `choices`; `default` if the setting is unset or empty."""
+    text = _text(name)
+    if not text:
+        return default
     if text not in choices:
         raise _refusal(name, " or ".join(choices))
     return text

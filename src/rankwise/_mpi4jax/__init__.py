@@ -8,12 +8,10 @@ from types import ModuleType
 from typing import Any
 
 import rankwise as rw
-from rankwise._env import settings
+from rankwise._env import mpi4jax_interface
 from rankwise._mpi4jax import interfaces
+from rankwise._mpi4jax.hashable import HashableMPIType, unpack_hashable
 from rankwise._mpi4jax.operations import OPERATIONS
-
-# The releases whose signatures and results the two interfaces have.
-_VERSIONS = {"token": "0.7.2", "notoken": "0.9.1"}
 
 
 def has_cuda_support() -> bool:
@@ -37,12 +35,15 @@ def _fill(module: ModuleType, members: dict[str, Any]) -> None:
 
 def install(mpi4jax: ModuleType) -> None:
     """Gives the module its functions, and the submodules that programs import."""
-    selected = settings.choice("RANKWISE_MPI4JAX", tuple(_VERSIONS))
+    selected = mpi4jax_interface.selected()
+    if selected is None:
+        selected = mpi4jax_interface.DEFAULT
+        interfaces.unconfirmed.set()
     notoken = {f.__name__: interfaces.without_token(f) for f in OPERATIONS}
     token = {f.__name__: interfaces.with_token(f) for f in OPERATIONS}
     support = {"has_cuda_support": has_cuda_support, "has_sycl_support": has_sycl_support}
     _fill(mpi4jax, {**(token if selected == "token" else notoken), **support})
-    vars(mpi4jax)["__version__"] = _VERSIONS[selected]
+    vars(mpi4jax)["__version__"] = mpi4jax_interface.VERSIONS[selected]
 
     logging = {"set_logging": rw.set_logging}
     submodules: dict[str, dict[str, Any]] = {
@@ -50,6 +51,7 @@ def install(mpi4jax: ModuleType) -> None:
         "experimental": {"auto_tokenize": auto_tokenize},
         "experimental.notoken": notoken,
         "_src": {},
+        "_src.utils": {"HashableMPIType": HashableMPIType, "unpack_hashable": unpack_hashable},
         "_src.xla_bridge": logging,
         "_src.xla_bridge.mpi_xla_bridge": logging,
     }

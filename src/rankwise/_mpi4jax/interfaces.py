@@ -1,20 +1,26 @@
-"""The two calling conventions, and the errors for a program that expects the other one."""
+"""The two calling conventions, and the messages for a program that expects the other one."""
 
-import dis
 import functools
 import inspect
-import sys
+import threading
+import warnings
 from collections.abc import Callable
-from types import CodeType
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
 
+from rankwise import _comm
+from rankwise._jax.loop_tokens import carried_token
+from rankwise._mpi4jax.hashable import unpack_hashable
+
 Operation = Callable[..., Any]
 
 _WITHOUT_RESULT = ("barrier", "send")
-_ABSENT: Any = object()
+_empty: list[jax.Array] = []
+
+# Set while nothing has shown that the program expects tokens, which it gets by default.
+unconfirmed = threading.Event()
 
 
 def _remedy(interface: str) -> str:
@@ -25,76 +31,67 @@ def _remedy(interface: str) -> str:
     )
 
 
-_NOT_AN_ARRAY = (
-    "rankwise: this is the pair (result, token) that mpi4jax's token interface returns, but it is "
-    f"used as an array. {_remedy('notoken')}"
-)
-
-
-@jax.tree_util.register_pytree_node_class
-class ResultAndToken(tuple):
-    """A tuple that explains itself when it is taken for the result alone."""
-
-    __slots__ = ()
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(_NOT_AN_ARRAY)
-
-    __array__ = __jax_array__ = __float__ = __int__ = __neg__ = __abs__ = _refuse
-    __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = _refuse
-    __pow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
-    def __add__(self, other: Any) -> Any:
-        return (*self, *other) if type(other) is tuple else self._refuse()
-
-    def __radd__(self, other: Any) -> Any:
-        return (*other, *self) if type(other) is tuple else self._refuse()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._refuse() if isinstance(index, tuple) else super().__getitem__(index)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{_NOT_AN_ARRAY} (It has no attribute {name!r}.)")
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return tuple(self), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "ResultAndToken":
-        return cls(children)
-
-
-_empty: list[jax.Array] = []
-
-
 def _new_token() -> jax.Array:
-    """An empty array. The order of calls comes from their effect, so a token carries nothing."""
-    if not _empty or _empty[0].is_deleted():  # a program may donate its token
+    """The order of calls comes from their effect, so a token carries nothing.
+
+    It is an empty array, since JAX cannot pass its own tokens through `cond`, `vmap` or `jvp`. But
+    a loop whose carry began with one of those has to get that type back.
+    """
+    if (carried := carried_token()) is not None:
+        return carried
+    if not _empty or _empty[0].is_deleted():  # A program may donate its token.
         with jax.ensure_compile_time_eval():
             _empty[:] = [jax.device_put(np.zeros(0, np.float32))]
     return _empty[0]
 
 
+def _is_result_and_token(value: object) -> bool:
+    return type(value) is tuple and len(value) == 2 and any(value[1] is token for token in _empty)
+
+
+def _warn_of_default(name: str, comm: _comm.CommLike) -> None:
+    """Nothing later can: the pair has to be a plain tuple, or JAX takes it for another pytree."""
+    unconfirmed.clear()
+    if name == "recv" or _comm.rank(comm=comm) == 0:  # One rank speaks for all that take part.
+        warnings.warn(
+            f"rankwise: mpi4jax.{name} returns (result, token), because no interface was chosen. "
+            f"{_remedy('notoken')} To keep tokens without this warning, set "
+            "RANKWISE_MPI4JAX=token.",
+            stacklevel=3,
+        )
+
+
+def _apply(operation: Operation, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    unpacked = {name: unpack_hashable(value) for name, value in kwargs.items()}
+    return operation(*map(unpack_hashable, args), **unpacked)
+
+
 def _named(call: Operation, operation: Operation, module: str) -> Operation:
     functools.update_wrapper(call, operation)
-    call.__module__ = module  # where pickle looks for it
+    call.__module__ = module  # Where pickle looks for it.
     return call
 
 
 def with_token(operation: Operation) -> Operation:
     """`operation` as in mpi4jax up to 0.7: it takes a token, and returns one after its result."""
-    has_result = operation.__name__ not in _WITHOUT_RESULT
+    name = operation.__name__
 
-    def call(*args: Any, token: Any = _ABSENT, **kwargs: Any) -> Any:
-        if ResultAndToken in map(type, (*args, *kwargs.values())):
-            raise TypeError(_NOT_AN_ARRAY)
-        result = operation(*args, **kwargs)
-        after = _new_token() if token is None or token is _ABSENT else token
-        if not has_result:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "token" in kwargs and unconfirmed.is_set():
+            unconfirmed.clear()
+        token = kwargs.pop("token", None)
+        if any(map(_is_result_and_token, (*args, *kwargs.values()))):
+            raise TypeError(
+                f"rankwise: mpi4jax.{name} was given the pair (result, token) that an earlier call "
+                f"returned, in place of an array. {_remedy('notoken')}"
+            )
+        result = _apply(operation, args, kwargs)
+        after = _new_token() if token is None else token
+        if name in _WITHOUT_RESULT:
             return after
-        # A caller that names `token` knows this interface, and may need a real tuple: to JAX, a
-        # subclass is another structure in a loop's carry.
-        return ResultAndToken((result, after)) if token is _ABSENT else (result, after)
+        if unconfirmed.is_set():
+            _warn_of_default(name, unpack_hashable(kwargs.get("comm")))
+        return result, after
 
     signature = inspect.signature(operation)
     token = inspect.Parameter("token", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -103,13 +100,6 @@ def with_token(operation: Operation) -> Operation:
         return_annotation=inspect.Signature.empty,
     )
     return _named(call, operation, "mpi4jax")
-
-
-@functools.lru_cache(maxsize=1024)
-def _unpacks_a_pair(code: CodeType, position: int) -> bool:
-    """Whether the call at `position` is the right side of `a, b = ...`."""
-    following = next((step for step in dis.get_instructions(code) if step.offset > position), None)
-    return following is not None and (following.opname, following.arg) == ("UNPACK_SEQUENCE", 2)
 
 
 def without_token(operation: Operation) -> Operation:
@@ -122,17 +112,7 @@ def without_token(operation: Operation) -> Operation:
                 f"rankwise: mpi4jax.{name} was given a token, but this is the interface without "
                 f"tokens. {_remedy('token')}"
             )
-        result = operation(*args, **kwargs)
-        if name in _WITHOUT_RESULT:
-            return []  # as mpi4jax does
-        caller = sys._getframe(1)
-        # Two rows can be unpacked, and a program may mean that. Any other number cannot.
-        has_two_rows = getattr(result, "shape", (2,))[:1] == (2,)
-        if not has_two_rows and _unpacks_a_pair(caller.f_code, caller.f_lasti):
-            raise ValueError(
-                f"rankwise: the result of mpi4jax.{name} is unpacked into a result and a token, "
-                f"but this is the interface without tokens. {_remedy('token')}"
-            )
-        return result
+        result = _apply(operation, args, kwargs)
+        return [] if name in _WITHOUT_RESULT else result  # As mpi4jax does.
 
     return _named(call, operation, "mpi4jax.notoken")

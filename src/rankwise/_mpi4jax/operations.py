@@ -1,14 +1,18 @@
 """mpi4jax's twelve operations, without tokens, in terms of rankwise's calls."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
 import rankwise as rw
-from rankwise._comm import CommLike, resolve
+from rankwise._comm import CommLike
 from rankwise._core import mpi_library
 from rankwise._ops import trees
 from rankwise._ops.point_to_point import transfer
+from rankwise._ops.reductions import OpLike
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
 def allgather(x: Any, *, comm: CommLike = None) -> Any:
@@ -16,7 +20,7 @@ def allgather(x: Any, *, comm: CommLike = None) -> Any:
     return rw.allgather(x, comm=comm)
 
 
-def allreduce(x: Any, op: Any, *, comm: CommLike = None) -> Any:
+def allreduce(x: Any, op: OpLike, *, comm: CommLike = None) -> Any:
     """The reduction over the ranks. Derivatives count it as one value that all ranks share."""
     return rw.allreduce(x, op, replicated=True, comm=comm)
 
@@ -39,23 +43,23 @@ def bcast(x: Any, root: int, *, comm: CommLike = None) -> Any:
 def gather(x: Any, root: int, *, comm: CommLike = None) -> Any:
     """On the root, every rank's `x` stacked along a new first axis; elsewhere, `x`."""
     gathered = rw.gather(x, root, comm=comm)
-    return gathered if resolve(comm).rank == root else x
+    return gathered if rw.rank(comm=comm) == root else x
 
 
-def reduce(x: Any, op: Any, root: int, *, comm: CommLike = None) -> Any:
+def reduce(x: Any, op: OpLike, root: int, *, comm: CommLike = None) -> Any:
     """On the root, the reduction over the ranks; elsewhere, `x`."""
     reduced = rw.reduce(x, op, root=root, comm=comm)
-    return reduced if resolve(comm).rank == root else x
+    return reduced if rw.rank(comm=comm) == root else x
 
 
-def scan(x: Any, op: Any, *, comm: CommLike = None) -> Any:
+def scan(x: Any, op: OpLike, *, comm: CommLike = None) -> Any:
     """The reduction over the ranks up to and including this one."""
     return rw.prefix(x, op, comm=comm)
 
 
 def scatter(x: Any, root: int, *, comm: CommLike = None) -> Any:
     """This rank's row of the root's `x`. Elsewhere, `x` has the shape of one row."""
-    if resolve(comm).rank != trees.static_int("root", root):
+    if rw.rank(comm=comm) != trees.static_int("root", root):
         rows, tree = trees.flatten(x, placeholder=True)
         x = tree.unflatten(jnp.expand_dims(row, 0) for row in rows)
     return rw.scatter(x, root, comm=comm)
@@ -72,7 +76,7 @@ def recv(
     *,
     tag: int = rw.ANY_TAG,
     comm: CommLike = None,
-    status: Any = None,
+    status: "MPI.Status | None" = None,
 ) -> Any:
     """A new array like `x`, received from rank `source`. `status` is an `MPI.Status` to fill."""
     if status is None:
@@ -89,16 +93,16 @@ def sendrecv(
     sendtag: int = 0,
     recvtag: int = rw.ANY_TAG,
     comm: CommLike = None,
-    status: Any = None,
+    status: "MPI.Status | None" = None,
 ) -> Any:
     """Sends `sendbuf` to rank `dest`, and returns a new array like `recvbuf` from rank `source`."""
-    peers = {"dest": dest, "source": source, "tag": sendtag, "recvtag": recvtag}
+    peers: dict[str, Any] = {"dest": dest, "source": source, "tag": sendtag, "recvtag": recvtag}
     if status is None:
         return rw.sendrecv(sendbuf, like=recvbuf, **peers, comm=comm)
     return transfer(sendbuf, recvbuf, **peers, comm=comm, fill=_checked(status))[0]
 
 
-def _checked(status: Any) -> Any:
+def _checked(status: "MPI.Status") -> "MPI.Status":
     mpi = mpi_library.loaded()
     if mpi is None or not isinstance(status, mpi.Status):
         raise TypeError(f"rankwise: status={status!r} cannot be filled. Pass an MPI.Status().")
