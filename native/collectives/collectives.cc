@@ -205,6 +205,17 @@ void Collective::alltoallv(const Frame& frame) const {
   clear(frame.out.part(to, frame.out.bytes - to));
 }
 
+// Every rank has the same figures, so all fail or none. Python words them by `call.object`.
+void assert_zero(Span result) {
+  Buffer on_host(result);
+  const int32_t* figures = on_host.span().as<int32_t>();
+  const int32_t* end = figures + result.bytes / sizeof(int32_t);
+  if (std::all_of(figures, end, [](int32_t figure) { return figure == 0; })) return;
+  std::string text = "an assertion failed:";
+  for (; figures != end; ++figures) text += " " + std::to_string(*figures);
+  fail(text);
+}
+
 void Collective::run(const Frame& frame) const {
   switch (frame.call.kind) {
     case Kind::kBarrier:
@@ -216,7 +227,9 @@ void Collective::run(const Frame& frame) const {
     case Kind::kReduce:
     case Kind::kPrefix:
     case Kind::kReduceScatter:
-      return reduce(frame);
+      reduce(frame);
+      if (frame.call.flags & kAssertion) assert_zero(frame.out);
+      return;
     case Kind::kAlltoallv:
       return alltoallv(frame);
     case Kind::kIallreduce:

@@ -1,8 +1,14 @@
 """Everything public."""
 
-from rankwise import random, stats
+from rankwise import linalg, random, stats
 from rankwise._comm import Comm, flush, rank, size, world
 from rankwise._dispatch.jit import jit
+from rankwise._fields.checks import assert_same
+from rankwise._fields.fft import FFT
+from rankwise._fields.grid import Grid
+from rankwise._fields.halo import halo_accumulate, halo_exchange
+from rankwise._fields.particles import migrate
+from rankwise._fields.redistribute import redistribute
 from rankwise._gmap import gmap, pmap
 from rankwise._monitor.hooks import set_logging
 from rankwise._ops.collectives import (
@@ -20,8 +26,6 @@ from rankwise._ops.collectives import (
 )
 from rankwise._ops.envelopes import Status
 from rankwise._ops.grad import grad, value_and_grad
-from rankwise._ops.grid import Grid
-from rankwise._ops.halo import halo_exchange
 from rankwise._ops.point_to_point import ANY_SOURCE, ANY_TAG, recv, send, sendrecv, shift, tie
 from rankwise._ops.ragged import allgatherv, alltoallv, gatherv, scatterv
 from rankwise._ops.requests import Request, iallreduce, irecv, isend, wait
@@ -30,6 +34,7 @@ from rankwise._runtime import start
 __all__ = [
     "ANY_SOURCE",
     "ANY_TAG",
+    "FFT",
     "Comm",
     "Grid",
     "Request",
@@ -39,6 +44,7 @@ __all__ = [
     "allreduce",
     "alltoall",
     "alltoallv",
+    "assert_same",
     "barrier",
     "bcast",
     "flush",
@@ -46,16 +52,20 @@ __all__ = [
     "gatherv",
     "gmap",
     "grad",
+    "halo_accumulate",
     "halo_exchange",
     "iallreduce",
     "irecv",
     "isend",
     "jit",
+    "linalg",
+    "migrate",
     "pmap",
     "prefix",
     "random",
     "rank",
     "recv",
+    "redistribute",
     "reduce",
     "reduce_scatter",
     "scatter",

@@ -17,6 +17,7 @@ DERIVATIVE = schema.number("DERIVATIVE")
 CHECKED = schema.number("CHECKED")
 HAS_TANGENT = schema.number("HAS_TANGENT")
 UNLOGGED = schema.number("UNLOGGED")
+ASSERTION = schema.number("ASSERTION")
 
 NO_PEER = schema.number("NO_PEER")
 ANY_SOURCE = schema.number("ANY_SOURCE")

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import zlib
+from collections.abc import Callable
 from types import FrameType
 
 import jax
@@ -24,6 +25,8 @@ _sites: dict[tuple[str, int], int] = {}
 _lines_in_function: collections.Counter[str] = collections.Counter()
 _places: dict[int, str] = {}
 _descriptions: dict[int, str] = {}
+# For the `object` of each assertion, what makes a cause and a remedy of its figures.
+assertions: dict[int, Callable[[list[int]], str]] = {}
 
 
 def here() -> int:

@@ -68,6 +68,9 @@ def _explain(fields: "ctypes._Pointer[ctypes.c_int64]", cause: bytes | None) -> 
 
 
 def _failure(call: native.CallHeader, cause: str) -> str:
+    _, is_assertion, figures = cause.partition("an assertion failed:")
+    if is_assertion and call.object in sites.assertions:
+        cause = sites.assertions[call.object](list(map(int, figures.split())))
     rank = mpi_library.loaded().COMM_WORLD.rank if mpi_library.running() else 0
     label = sampler.label_of(call)
     return f"rankwise: {label.call} at {label.place} on rank {rank}: {cause}"

@@ -18,7 +18,7 @@ from rankwise._ops.collectives import check_root, check_rows, run, scatter_rows
 from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import Counts, HostArray, Tree
 from rankwise._primitives import collectives
-from rankwise._primitives.call import Call, Origin
+from rankwise._primitives.call import Call, Origin, Type
 
 
 def _static_counts(counts: Any, group: Group) -> tuple[int, ...]:
@@ -178,8 +178,25 @@ def alltoallv(
     check_rows(leaves, rows, "its first leaf has")
 
     types = trees.types_of(leaves, ragged=True)
-    call = Call(Kind.ALLTOALLV, group.rank, group.size, "alltoallv()", types, local=(capacity,))
-    call = call._replace(structure=structure_of(x))
+    results, received = exchange_rows(
+        "alltoallv()", structure_of(x), group, leaves, types, counts, capacity
+    )
+    return tree.unflatten(results), received
+
+
+def exchange_rows(
+    name: str,
+    structure: str,
+    group: Group,
+    leaves: list[jax.Array],
+    types: tuple[Type, ...],
+    counts: jax.Array | np.ndarray,
+    capacity: int,
+) -> tuple[list[jax.Array], jax.Array]:
+    """`alltoallv` of checked arguments, under the name of the call that the user made."""
+    rows, counts = leaves[0].shape[0] if leaves else 0, jnp.asarray(counts)
+    call = Call(Kind.ALLTOALLV, group.rank, group.size, name, types, local=(capacity,))
+    call = call._replace(structure=structure)
     origin, received = Origin(group.slot, sites.here()), []
 
     def exchange(array: jax.Array) -> jax.Array:
@@ -191,5 +208,5 @@ def alltoallv(
         exchange, leaves, rows=rows, result_shape=lambda shape: (capacity, *shape[1:])
     )
     if not leaves:
-        received = run(Kind.ALLTOALL, call.name, group, [counts], types, structure=call.structure)
-    return tree.unflatten(results), received[0]
+        received = run(Kind.ALLTOALL, call.name, group, [counts], types, structure=structure)
+    return results, received[0]

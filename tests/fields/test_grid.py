@@ -1,18 +1,19 @@
-"""Grid and halo_exchange."""
+"""Grid, halo_exchange and halo_accumulate."""
+
+import copy
+import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from field_cases import check_halos, compare_transformed
 from jobs import TRANSPORTS
 from ranks_data import assert_same, everyones
 
 import rankwise as rw
 
 FOUR = pytest.mark.ranks(4, env=[{"_RANKWISE_MAX_COUNT": "1000", **env} for env in TRANSPORTS])
-SHAPES = {1: [(1,), (1, 1)], 4: [(4,), (2, 2), (1, 4), (2, 1, 2)]}
 
 
 @FOUR
@@ -35,49 +36,50 @@ def test_layout():
     assert_same(grid.gather(whole[grid.slices((5, 3))], (5, 3)), whole)
 
 
-def check_halo(data):
-    shape = data.draw(st.sampled_from(SHAPES[rw.size()]))
-    periodic = [data.draw(st.booleans()) for _ in shape]
-    widths = [data.draw(st.integers(0, 2)) for _ in shape]
-    lengths = [2 * ranks + data.draw(st.integers(0, 3)) for ranks in shape]
-    grid, untouched = rw.Grid(shape, periodic), -100 - rw.rank()
-    block = grid.slices(lengths)
+@pytest.mark.ranks(2)
+def test_a_grid_is_a_value():
+    grid, comm = rw.Grid((2, 1), (True, False)), rw.world().split(0)
+    same = rw.Grid((-1, 1), [1, 0], comm=rw.world())
+    elsewhere = rw.Grid((2, 1), (True, False), comm=comm)
+    assert len({grid, same, rw.Grid((2, 1)), rw.Grid((1, 2), (True, False)), elsewhere}) == 4
+    assert copy.copy(elsewhere) == copy.deepcopy(elsewhere) == elsewhere
 
-    def before_and_after(whole):
-        rest = [(0, 0)] * (whole.ndim - len(shape))
-        before = np.pad(whole[block], [(w, w) for w in widths] + rest, constant_values=untouched)
-        for axis, (width, wraps) in enumerate(zip(widths, periodic, strict=True)):
-            pad = [(width, width) if other == axis else (0, 0) for other in range(whole.ndim)]
-            whole = (
-                np.pad(whole, pad, "wrap")
-                if wraps
-                else np.pad(whole, pad, constant_values=untouched)
-            )
-        return before, whole[
-            tuple(slice(s.start, s.stop + 2 * w) for s, w in zip(block, widths, strict=True))
-        ]
-
-    fields = [
-        everyones(lengths)[0],
-        everyones((*lengths, 3), seed=1)[0],
-        everyones(lengths, np.int32)[0],
-    ]
-    before, after = zip(*map(before_and_after, fields), strict=True)
-    assert_same(jax.jit(lambda u: rw.halo_exchange(u, grid, widths))(before), after)
+    rw.flush()
+    from_rank_0 = pickle.loads(rw.world().mpi.bcast(pickle.dumps(grid)))
+    assert (from_rank_0, from_rank_0.coords) == (grid, (rw.rank(), 0))
+    with pytest.raises(TypeError, match="not on the world"):
+        pickle.dumps(elsewhere)
+    comm.free()
 
 
 @FOUR
-@settings(max_examples=12)
-@given(st.data())
-def test_halo_against_padding_the_whole_array(data):
-    check_halo(data)
+def test_halos_on_two_axes_against_padding_the_whole_array():
+    check_halos(rw.Grid((2, 2), (False, True)), (4, 3), (2, 1), (2, 0), ("reflect", None))
+    check_halos(rw.Grid((2, 1, 2), (0, 1, 0)), (3, 2, 5), (1, 1, 2), (0, 1, 2), [None] * 3)
 
 
-@pytest.mark.ranks(1)
-@settings(max_examples=6)
-@given(st.data())
-def test_halo_on_one_rank(data):
-    check_halo(data)
+@pytest.mark.ranks(2)
+def test_boundaries_of_blocks_as_narrow_as_the_halo():
+    check_halos(rw.Grid((1, 2)), (2, 4), (2, 2), (0, 1), ("reflect", 7))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3)
+def test_halos_under_transformations():
+    """The middle rank touches no boundary, and still takes part in the derivative by its value."""
+    grid = rw.Grid(3)
+
+    def call(x):
+        wall = rw.allreduce(x.sum())
+        u = rw.halo_exchange(jnp.pad(jnp.ones_like(x), 1), grid, boundary=wall)
+        return rw.halo_accumulate(jnp.convolve(x * u[2:], jnp.arange(3.0)), grid)[1:-1]
+
+    def meaning(x):
+        u = jnp.append(jnp.ones_like(x), x.sum())
+        return jnp.convolve(x * u[1:], jnp.arange(3.0))[1:-1]
+
+    names = ["jvp", "vmap of grad", "grad of scan of checkpoint", "grad of grad"]
+    compare_transformed(call, meaning, (4,), grid.slices(4), names)
 
 
 @FOUR

@@ -1,0 +1,1 @@
+"""Fields on a grid of ranks, and distributed vectors."""

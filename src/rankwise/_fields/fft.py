@@ -1,0 +1,269 @@
+"""The Fourier transform of an array that a grid splits into slabs or pencils.
+
+The axes that are whole are transformed first. Then, for each axis `a` of the grid from the last,
+its ranks exchange boxes so that the array's axis `a` becomes whole and axis `a + 1` is split in its
+place, and they transform axis `a`.
+
+XLA transforms only trailing axes, so each transformed axis is moved to the end and left there. An
+exchange sends the axis that becomes whole outermost: what arrives then needs no unpacking, and one
+transposition leads to the next transform.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from rankwise._comm import CommLike
+from rankwise._fields import blocks
+from rankwise._fields.exchange import Boxes, exchange
+from rankwise._fields.grid import Grid, group_of, per_axis, whole_shape
+from rankwise._ops import trees
+from rankwise._ops.collectives import alltoall
+from rankwise._ops.structure import structure_of
+from rankwise._ops.typing import HostArray, Tree
+
+_MOST_AXES = 3  # In one of XLA's transforms.
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class FFT:
+    """A plan for the Fourier transform over all axes of an array that is split over a grid.
+
+    Making one does not communicate. It compares by value, and `jit` can close over it or take it as
+    a static argument. Any shape works on any grid, with uneven and empty blocks.
+
+    Args:
+        grid: The ranks' layout: one axis for slabs, two for pencils, and fewer than `shape` has.
+        shape: The shape of the whole array.
+        real: Whether the array is real. The spectrum then holds half of the last axis, as that of
+            `np.fft.rfftn` does.
+        comm: If given, it has to be the grid's.
+
+    Example, on two ranks, the derivative of a sine wave:
+        >>> grid, shape = rw.Grid(2), (9, 4)
+        >>> x = jnp.broadcast_to(jnp.arange(9.0)[:, None], shape)[grid.slices(shape)]
+        >>> plan, wave = rw.FFT(grid, shape, real=True), 2 * jnp.pi / 9
+        >>> k = 2 * jnp.pi * plan.frequencies()[0]
+        >>> slope = plan.inverse(1j * k * plan.forward(jnp.sin(wave * x)))
+        >>> print(jnp.allclose(slope, wave * jnp.cos(wave * x), atol=1e-5))
+        True
+    """
+
+    grid: Grid
+    shape: tuple[int, ...]
+    real: bool
+
+    def __init__(
+        self, grid: Grid, shape: Sequence[int], *, real: bool = False, comm: CommLike = None
+    ) -> None:
+        group_of(grid, comm)
+        whole = whole_shape(grid, shape, "shape")
+        if len(whole) <= len(grid.shape):
+            raise ValueError(
+                f"rankwise: {grid} splits every axis of shape={whole}, but a transform needs one "
+                "that is whole. Pass a grid with fewer axes; rw.redistribute moves blocks to it."
+            )
+        if 0 in whole:
+            raise ValueError(f"rankwise: shape={whole} has no cells. Pass lengths of at least 1.")
+        vars(self).update(grid=grid, shape=whole, real=bool(real))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """This rank's part of the spectrum, as a slice for each axis.
+
+        Axis 0 is whole, and axis `a` of the grid splits axis `a + 1`.
+
+        Example, on two ranks:
+            >>> rows, columns = rw.FFT(rw.Grid(2), (4, 8), real=True).slices
+            >>> rows, columns == [slice(0, 3), slice(3, 5)][rw.rank()]
+            (slice(0, 4, None), True)
+        """
+        return self._cells(whole=0)
+
+    def frequencies(self, spacing: float | Sequence[float] = 1.0) -> tuple[np.ndarray, ...]:
+        """The frequencies of this rank's part of the spectrum, in cycles for each unit of length.
+
+        Args:
+            spacing: The distance between cells: one number, or one for each axis of the array.
+
+        Returns:
+            For each axis, this rank's part of `np.fft.fftfreq` (`rfftfreq` for the last axis of a
+            real plan), as a NumPy array that is shaped to broadcast against the spectrum.
+
+        Example, on two ranks:
+            >>> along_x, along_y = rw.FFT(rw.Grid(2), (4, 6)).frequencies()
+            >>> print(along_x.ravel(), along_x.shape, along_y.shape)
+            [ 0.    0.25 -0.5  -0.25] (4, 1) (1, 3)
+        """
+        spacings = per_axis("spacing", spacing, len(self.shape), "an array")
+        along = list(map(np.fft.fftfreq, self.shape, spacings))
+        if self.real:
+            along[-1] = np.fft.rfftfreq(self.shape[-1], spacings[-1])
+        return np.ix_(*(values[cells] for values, cells in zip(along, self.slices, strict=True)))
+
+    def forward(self, block: Tree | HostArray) -> Tree:
+        """The transform, with one exchange for each axis of the grid. Collective.
+
+        Args:
+            block: `whole[grid.slices(shape)]`, or a pytree of such blocks. For the components of a
+                vector field in one array, use `jax.vmap`.
+
+        Returns:
+            `np.fft.fftn(whole)[plan.slices]`, or that of `rfftn`, in a pytree like `block`. Its
+            dtype is complex128 for 64-bit floats, and otherwise complex64.
+
+        Derivative:
+            Linear. Its transpose is that of `jnp.fft.fftn` or `rfftn` on the whole array.
+
+        Example, on two ranks:
+            >>> grid, whole = rw.Grid(2), jnp.arange(15.0).reshape(3, 5)
+            >>> plan = rw.FFT(grid, (3, 5))
+            >>> spectrum = plan.forward(whole[grid.slices((3, 5))])
+            >>> print(jnp.allclose(spectrum, jnp.fft.fftn(whole)[plan.slices], atol=1e-4))
+            True
+        """
+        leaves, tree = trees.flatten(block, "block")
+        cells = blocks.slices(self.shape, self.grid.shape, self.grid.coords)
+        self._check(leaves, "block", cells, "whole[grid.slices(shape)]")
+        if self.real and any(map(jnp.iscomplexobj, leaves)):
+            raise TypeError(
+                "rankwise: block is complex, but the plan has real=True. Pass a real block, or "
+                "make a plan with real=False."
+            )
+        kind = lax.FftType.RFFT if self.real else lax.FftType.FFT
+        leaves = [
+            lax.fft(_at_least(x, np.float32 if self.real else np.complex64), kind, self._trailing)
+            for x in leaves
+        ]
+        order = list(range(len(self.shape)))
+        for axis in reversed(self._leading):
+            leaves, order = self._swap(
+                "forward", tree, leaves, order, axis, join=axis, split=axis + 1
+            )
+            leaves, order = _reorder(leaves, order, _last(order, axis))
+            leaves = [lax.fft(x, lax.FftType.FFT, x.shape[-1:]) for x in leaves]
+        return tree.unflatten(_reorder(leaves, order, sorted(order))[0])
+
+    def inverse(self, spectrum: Tree | HostArray) -> Tree:
+        """The inverse of `forward`. Collective.
+
+        Args:
+            spectrum: This rank's part of the spectrum, `plan.slices`, or a pytree of such parts.
+
+        Returns:
+            `np.fft.ifftn(whole spectrum)[grid.slices(shape)]`, or that of `irfftn`, in a pytree
+            like `spectrum`.
+
+        Derivative:
+            Linear. Its transpose is that of `jnp.fft.ifftn` or `irfftn` on the whole spectrum.
+
+        Example, on two ranks:
+            >>> plan = rw.FFT(rw.Grid(2), (2, 4), real=True)
+            >>> block = jnp.array([[1.0, 2.0, 3.0, 4.0]]) + 4 * rw.rank()
+            >>> rw.allgather(plan.inverse(plan.forward(block)), tiled=True).tolist()
+            [[1.0, 2.0, 3.0, 4.0], [5.0, 6.0, 7.0, 8.0]]
+        """
+        leaves, tree = trees.flatten(spectrum, "spectrum")
+        self._check(leaves, "spectrum", self.slices, "whole[plan.slices], as forward gives it")
+        leaves = [_at_least(x, np.complex64) for x in leaves]
+        order = list(range(len(self.shape)))
+        for axis in self._leading:
+            # The order in which `forward` transforms this axis.
+            others = [*range(axis), *range(len(self._leading), len(order))]
+            target = [*others, *reversed(self._leading[axis:])]
+            leaves, order = _reorder(leaves, order, target)
+            leaves = [lax.fft(x, lax.FftType.IFFT, x.shape[-1:]) for x in leaves]
+            leaves, order = self._swap(
+                "inverse", tree, leaves, order, axis, join=axis + 1, split=axis
+            )
+        leaves, _ = _reorder(leaves, order, sorted(order))
+        kind = lax.FftType.IRFFT if self.real else lax.FftType.IFFT
+        return tree.unflatten(lax.fft(x, kind, self._trailing) for x in leaves)
+
+    @property
+    def _leading(self) -> range:
+        """The axes that are transformed one at a time."""
+        split = [axis + 1 for axis, ranks in enumerate(self.grid.shape) if ranks > 1]
+        return range(max(0, len(self.shape) - _MOST_AXES, *split))
+
+    @property
+    def _trailing(self) -> tuple[int, ...]:
+        return self.shape[len(self._leading) :]
+
+    @property
+    def _modes(self) -> tuple[int, ...]:
+        """The shape of the whole spectrum."""
+        return (*self.shape[:-1], self.shape[-1] // 2 + 1) if self.real else self.shape
+
+    def _cells(self, whole: int) -> tuple[slice, ...]:
+        """This rank's modes while the grid skips the axis `whole`."""
+        parts, coords = list(self.grid.shape), list(self.grid.coords)
+        parts.insert(whole, 1)
+        coords.insert(whole, 0)
+        return blocks.slices(self._modes, parts, coords)
+
+    def _check(self, leaves: list[jax.Array], name: str, cells: Sequence[slice], how: str) -> None:
+        for leaf in leaves:
+            if leaf.shape != blocks.shape_of(cells):
+                raise ValueError(
+                    f"rankwise: {name} has shape {leaf.shape}, but this rank's part for {self} has "
+                    f"{blocks.shape_of(cells)}. Pass {how}, and map over other axes with jax.vmap."
+                )
+
+    def _swap(
+        self,
+        step: str,
+        tree: jax.tree_util.PyTreeDef,
+        leaves: list[jax.Array],
+        order: list[int],
+        axis: int,
+        join: int,
+        split: int,
+    ) -> tuple[list[jax.Array], list[int]]:
+        """Among the ranks along `axis` of the grid, makes `join` whole and splits `split`."""
+        grid, modes = self.grid, self._modes
+        ranks = grid.shape[axis] if axis < len(grid.shape) else 1
+        if ranks == 1:
+            return leaves, order
+        group = group_of(grid)
+        leaves, order = _reorder(leaves, order, [axis, *_last(order, axis)[:-1]])
+        if ranks == group.size and modes[join] % ranks == modes[split] % ranks == 0:
+            at = order.index(split), order.index(join)
+            moved = alltoall(tree.unflatten(leaves), *at, tiled=True, comm=group)
+            return jax.tree.leaves(moved), order
+
+        stride = math.prod(grid.shape[axis + 1 :])
+        peers = [group.rank + (coord - grid.coords[axis]) * stride for coord in range(ranks)]
+
+        def boxes(cut: int) -> Boxes:
+            own = blocks.shape_of(self._cells(whole=cut))
+            cuts = [blocks.lengths(own[at], ranks if at == cut else 1) for at in order]
+            return Boxes(cuts, peers)
+
+        own = blocks.shape_of(self._cells(whole=join))
+        unit = math.prod(own[:axis] + own[axis + 2 :]) or 1
+        name = f"FFT({self.shape}, real={self.real}).{step} along axis {axis} of {grid.shape} ranks"
+        structure = structure_of(tree.unflatten(leaves))
+        return exchange(name, structure, group, leaves, boxes(split), boxes(join), unit), order
+
+
+def _at_least(x: jax.Array, dtype: type[np.inexact]) -> jax.Array:
+    return x.astype(np.promote_types(x.dtype if x.dtype.kind in "fc" else dtype, dtype))
+
+
+def _last(order: list[int], axis: int) -> list[int]:
+    return [other for other in order if other != axis] + [axis]
+
+
+def _reorder(
+    leaves: list[jax.Array], order: list[int], target: list[int]
+) -> tuple[list[jax.Array], list[int]]:
+    """`order` and `target` say which axis of the whole array each axis of a leaf is."""
+    return [lax.transpose(x, [order.index(axis) for axis in target]) for x in leaves], target
