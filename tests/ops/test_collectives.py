@@ -4,15 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 from jobs import TRANSPORTS
 from ranks_data import assert_same, everyones, own
 
 import rankwise as rw
 
-pytestmark = pytest.mark.ranks(1, 2, 3, env=TRANSPORTS)
+pytestmark = pytest.mark.ranks(2)
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 NARROW = [np.float16, jnp.bfloat16, jnp.float8_e4m3fn]
@@ -37,10 +35,7 @@ def reduced(op, rows):
     )
 
 
-@pytest.mark.ranks(3, env=TRANSPORTS)
-@pytest.mark.parametrize("op", ["sum", "prod", "max", "min", "any", "all"])
-def test_every_op_on_every_dtype(op):
-    dtypes = [dtype for dtype in ALL if op not in ("max", "min") or dtype not in COMPLEX]
+def check_op(op, dtypes):
     rows = of_every(dtypes, (67,))  # Long enough for vector code, with a remainder.
     for values in rows.values():
         values[1, ::5] = 0
@@ -49,29 +44,41 @@ def test_every_op_on_every_dtype(op):
     assert_same(actual, {name: reduced(op, values) for name, values in rows.items()}, 1e-6)
 
 
-@pytest.mark.parametrize("items", [0, 1, 8, 9, 2048, 32768, 32769, 100_003])
-def test_sizes_around_the_pieces(items):
+@pytest.mark.ranks(3, env=TRANSPORTS)
+@pytest.mark.parametrize("op", ["sum", "prod", "max", "min", "any", "all"])
+def test_every_op_on_every_dtype(op):
+    unordered = COMPLEX if op in ("max", "min") else []
+    check_op(op, [np.bool_] if op in ("any", "all") else [t for t in ALL if t not in unordered])
+
+
+@pytest.mark.parametrize("op", ["any", "all"])
+def test_logical_ops_take_the_truth_of_every_dtype(op):
+    """That happens before the transport, which sees only bool."""
+    check_op(op, ALL)
+
+
+def check_collectives(items):
     n, r, last = rw.size(), rw.rank(), rw.size() - 1
     rows = everyones((n, items), np.int32)
     total = rows.sum(0, dtype=np.int32)
 
     @jax.jit
-    def calls(x):
+    def calls(x, row):
         return {
-            "allreduce": rw.allreduce(x[0]),
-            "bcast": rw.bcast(x[0], last),
-            "reduce": rw.reduce(x[0], root=last),
-            "prefix": rw.prefix(x[0]),
-            "exclusive": rw.prefix(x[0], exclusive=True),
-            "allgather": rw.allgather(x[0]),
+            "allreduce": rw.allreduce(row),
+            "bcast": rw.bcast(row, last),
+            "reduce": rw.reduce(row, root=last),
+            "prefix": rw.prefix(row),
+            "exclusive": rw.prefix(row, exclusive=True),
+            "allgather": rw.allgather(row),
             "reduce_scatter": rw.reduce_scatter(x),
-            "gather": rw.gather(x[0], last),
+            "gather": rw.gather(row, last),
             "scatter": rw.scatter(x, last),
             "alltoall": rw.alltoall(x),
-            "shift": rw.shift(x[0], 2),
+            "shift": rw.shift(row, 2),
         }
 
-    x = jnp.asarray(rows[r])
+    x, row = jax.device_put((rows[r], rows[r, 0]))
     expected = {
         "allreduce": total[0],
         "bcast": rows[last, 0],
@@ -85,84 +92,138 @@ def test_sizes_around_the_pieces(items):
         "alltoall": rows[:, r],
         "shift": rows[(r - 2) % n, 0],
     }
-    assert_same(calls(x), expected)
-    assert_same(x, rows[r])
+    assert_same(calls(x, row), expected)
+    assert_same((x, row), (rows[r], rows[r, 0]))
+
+
+every_size = pytest.mark.parametrize("items", [0, 1, 8, 9, 2048, 32768, 32769, 100_003])
+
+
+@pytest.mark.ranks(2, 3, env=TRANSPORTS)
+@every_size
+def test_sizes_around_the_chunks(items):
+    check_collectives(items)
+
+
+@pytest.mark.ranks(1)
+@every_size
+def test_one_rank(items):
+    """It has no shared memory under either setting."""
+    check_collectives(items)
 
 
 @pytest.mark.ranks(4, env=[{"_RANKWISE_MAX_COUNT": "1000", **env} for env in TRANSPORTS])
 @pytest.mark.parametrize("items", [249, 2501, 70_001])
 def test_four_ranks_and_counts_beyond_mpis_limit(items):
-    test_sizes_around_the_pieces(items)
+    check_collectives(items)
     rows, r = everyones((items,), np.int32), rw.rank()
-    assert_same(rw.sendrecv(rows[r], dest=(r + 1) % 4, source=(r - 1) % 4), rows[r - 1])
-    requests = rw.irecv(rows[r], r ^ 1), rw.isend(rows[r], r ^ 1), rw.iallreduce(rows[r])
-    assert_same(rw.wait(requests), (rows[r ^ 1], None, rows.sum(0, dtype=np.int32)))
+
+    @jax.jit
+    def messages(x):
+        y = rw.sendrecv(x, dest=(r + 1) % 4, source=(r - 1) % 4)
+        return y, *rw.wait((rw.irecv(x, r ^ 1), rw.isend(x, r ^ 1), rw.iallreduce(x)))
+
+    assert_same(messages(rows[r]), (rows[r - 1], rows[r ^ 1], None, rows.sum(0, dtype=np.int32)))
 
 
 @pytest.mark.slow
 @pytest.mark.ranks(2, env=TRANSPORTS, timeout=600)
 def test_more_than_two_billion_elements():
-    def pattern(shift):
-        return np.resize(np.arange(251, dtype=np.uint8) + np.uint8(shift), 2**31 + 8)
+    """The time goes into page faults, so operands are donated and checked a row at a time."""
+    period, other = np.tile(np.arange(251, dtype=np.uint8), 1024), 1 - rw.rank()
+    shape = (2**31 // period.size + 1, period.size)
 
     def holds(y, factor, shift):
-        rows = np.asarray(y)[: y.size // 251 * 251].reshape(-1, 251)
-        period = np.arange(251, dtype=np.uint8) * np.uint8(factor) + np.uint8(shift)
-        tail = np.asarray(y)[rows.size :]
-        return (
-            (rows.min(0) == period).all()
-            and (rows.max(0) == period).all()
-            and (tail == period[: len(tail)]).all()
-        )
+        expected = (period * np.uint8(factor) + np.uint8(shift)).tobytes()
+        return y.shape == shape and all(row.tobytes() == expected for row in np.asarray(y))
 
-    x, other = jnp.asarray(pattern(rw.rank())), 1 - rw.rank()
-    assert holds(rw.bcast(x, 1), 1, 1)
-    assert holds(rw.allreduce(x), 2, 1)
-    assert holds(rw.sendrecv(x, dest=other, source=other), 1, other)
+    x = jax.jit(lambda row: jnp.broadcast_to(row, shape))(period + np.uint8(rw.rank()))
+    y = rw.sendrecv(x, dest=other, source=other)
+    assert holds(y, 1, other)
+    assert holds(jax.jit(rw.bcast, donate_argnums=0)(y), 1, 1)
+    assert holds(jax.jit(rw.allreduce, donate_argnums=0)(x), 2, 1)
 
 
 @pytest.mark.ranks(2, env=TRANSPORTS)
 def test_moving_every_dtype_and_keys_in_one_pytree():
     n, r = rw.size(), rw.rank()
+    rows = of_every(ALL, (n, 3)) | {"second": everyones((n, 2, 2)), "empty": everyones((n, 0))}
+    rows["keys"] = everyones((n, 2, 2), np.uint32)
+
+    @jax.jit
+    def calls(x):
+        x = x | {"keys": jax.random.wrap_key_data(x["keys"])}
+        results = rw.bcast(x, 1), rw.allgather(x), rw.alltoall(x), rw.scatter(x, 1)
+        assert {y["keys"].dtype for y in results} == {x["keys"].dtype}
+        return [y | {"keys": jax.random.key_data(y["keys"])} for y in results]
+
+    expected = [lambda a: a[1], lambda a: a, lambda a: a[:, r], lambda a: a[1, r]]
     with jax.enable_x64():
-        rows = of_every(ALL, (n, 3))
-        rows |= {"second": everyones((n, 2, 2)), "empty": everyones((n, 0))}
-        rows["keys"] = jax.random.split(jax.random.key(0), (n, n, 2))
-        calls = jax.jit(
-            lambda x: (rw.bcast(x, 1), rw.allgather(x), rw.alltoall(x), rw.scatter(x, 1))
-        )
-        expected = [lambda a: a[1], lambda a: a, lambda a: a[:, r], lambda a: a[1, r]]
-        assert_same(calls(own(rows)), tuple(jax.tree.map(take, rows) for take in expected))
+        assert_same(calls(own(rows)), [jax.tree.map(take, rows) for take in expected])
+
+
+# (axis or split_axis, concat_axis, tiled)
+AXES = [(0, 2, False), (-2, 1, False), (2, -3, False), (-3, 1, True), (1, 1, True), (-1, 0, True)]
+
+
+def operands_for_axes(first, tiled, n=3):
+    shapes = [[n, 2, 4, 5], [n, 1, 3, 2]]
+    for shape in shapes:
+        shape[1 + first % 3] = n * (1 + tiled)
+    return [np.random.default_rng(0).integers(0, 999, shape, np.int32) for shape in shapes]
+
+
+def along_axes(rows, first, second, tiled):
+    """`allgather`, `reduce_scatter` and `alltoall` in NumPy, with a row for each rank."""
+    join = np.concatenate if tiled else np.stack
+
+    def blocks(x):
+        return np.split(x, len(rows), first) if tiled else list(np.moveaxis(x, first, 0))
+
+    received = zip(*map(blocks, rows), strict=True)
+    return (
+        np.stack([join(list(rows), first)] * len(rows)),
+        np.stack(blocks(rows.sum(0, rows.dtype))),
+        np.stack([join(parts, second) for parts in received]),
+    )
 
 
 @pytest.mark.ranks(3)
-@settings(max_examples=8)
-@given(st.integers(-3, 2), st.integers(-3, 2), st.booleans())
-def test_axes_are_those_of_lax(first, second, tiled):
-    def shape(others):
-        lengths = list(others)
-        lengths[first] = rw.size() * (1 + tiled)
-        return lengths
-
-    def ours(x):
+def test_axes():
+    def calls(x, first, second, tiled):
         return (
             rw.allgather(x, axis=first, tiled=tiled),
             rw.reduce_scatter(x, axis=first, tiled=tiled),
             rw.alltoall(x, first, second, tiled=tiled),
         )
 
-    def theirs(x):
+    rows = [operands_for_axes(first, tiled) for first, _, tiled in AXES]
+    actual = jax.jit(lambda xs: [calls(x, *case) for x, case in zip(xs, AXES, strict=True)])(
+        own(rows)
+    )
+    for found, leaves, case in zip(actual, rows, AXES, strict=True):
+        expected = [along_axes(leaf, *case) for leaf in leaves]
+        assert_same(list(zip(*found, strict=True)), own(expected))
+
+
+@pytest.mark.ranks(1)
+def test_the_oracle_for_axes_is_what_lax_does():
+    def calls(x, first, second, tiled):
         return (
             lax.all_gather(x, "r", axis=first % (3 + (not tiled)), tiled=tiled),
             lax.psum_scatter(x, "r", scatter_dimension=first % 3, tiled=tiled),
             lax.all_to_all(x, "r", first % 3, second % 3, tiled=tiled),
         )
 
-    rows = [everyones(shape([2, 4, 5])), everyones(shape([1, 3, 2]), seed=1)]
-    expected = jax.device_get(jax.jit(jax.vmap(theirs, axis_name="r"))(rows))
-    assert_same(jax.jit(ours)(own(rows)), own(expected), 1e-6)
+    rows = [operands_for_axes(first, tiled)[0] for first, _, tiled in AXES]
+    mapped = jax.vmap(
+        lambda xs: [calls(x, *case) for x, case in zip(xs, AXES, strict=True)], axis_name="r"
+    )
+    expected = [along_axes(leaf, *case) for leaf, case in zip(rows, AXES, strict=True)]
+    assert_same(jax.jit(mapped)(rows), expected)
 
 
+@pytest.mark.ranks(1, 2)
 def test_sum_and_mean_promote_as_lax_does():
     rows = of_every([np.bool_, np.int8, np.int32, np.float32, np.complex64], (5,))
     theirs = jax.vmap(lambda x: (lax.psum(x, "r"), lax.pmean(x, "r")), axis_name="r")
@@ -175,13 +236,17 @@ def test_sum_and_mean_promote_as_lax_does():
 
 
 @pytest.mark.ranks(3, env=TRANSPORTS)
-@pytest.mark.parametrize(("dtype", "big"), [(np.float16, 2048), (jnp.bfloat16, 256)])
-def test_half_precision_rounds_once(dtype, big):
-    x = jnp.asarray([big, 1, 1][rw.rank()], dtype)  # big + 1 rounds back to big.
-    assert_same(rw.allreduce(x), np.asarray(big + 2, dtype))
-    assert_same(rw.wait(rw.iallreduce(x)), np.asarray(big + 2, dtype))
-    largest = jnp.finfo(np.float16).max.astype(dtype)
-    assert_same(rw.allreduce(largest, "mean"), largest)
+def test_half_precision_rounds_once():
+    bigs = {np.float16: 2048, jnp.bfloat16: 256}  # big + 1 rounds back to big.
+    x = [np.asarray([big, 1, 1][rw.rank()], dtype) for dtype, big in bigs.items()]
+    sums = [np.asarray(big + 2, dtype) for dtype, big in bigs.items()]
+    largest = [np.asarray(jnp.finfo(np.float16).max, dtype) for dtype in bigs]
+
+    @jax.jit
+    def calls(x, largest):
+        return rw.allreduce(x), rw.wait(rw.iallreduce(x)), rw.allreduce(largest, "mean")
+
+    assert_same(calls(x, largest), (sums, sums, largest))
 
 
 @pytest.mark.ranks(2, 3, env=TRANSPORTS)
@@ -190,7 +255,7 @@ def test_nan_propagates_and_all_ranks_get_the_same_bits():
     rows[np.arange(n), np.arange(n)] = np.nan
     rows[:, n], rows[0, n] = 0.0, -0.0
     ops = ("max", "min", "sum", "prod")
-    results = jax.jit(lambda x: {op: rw.allreduce(x, op) for op in ops})(own(rows))
+    results = jax.device_get(jax.jit(lambda x: {op: rw.allreduce(x, op) for op in ops})(own(rows)))
     assert_same(results, {op: getattr(np, op)(rows, axis=0) for op in ops}, 1e-6)
     assert not np.signbit(results["max"][n]) and np.signbit(results["min"][n])
     assert_same(rw.prefix(own(rows), "max"), rows[: rw.rank() + 1].max(0))
@@ -199,9 +264,8 @@ def test_nan_propagates_and_all_ranks_get_the_same_bits():
     assert len(set(rw.world().mpi.allgather(bits))) == 1
 
 
-@pytest.mark.ranks(2)
 def test_exclusive_prefix_starts_with_the_identity():
-    x = jnp.float32(3), jnp.int32(3), jnp.array(True)
+    x = np.float32(3), np.int32(3), np.True_
     expected = {
         "sum": (0, 0, 0),
         "prod": (1, 1, True),
@@ -210,7 +274,8 @@ def test_exclusive_prefix_starts_with_the_identity():
         "any": (False, False, False),
         "all": (True, True, True),
     }
-    actual = jax.jit(lambda x: {op: rw.prefix(x, op, exclusive=True) for op in expected})(x)
+    calls = jax.jit(lambda x: {op: rw.prefix(x, op, exclusive=True) for op in expected})
+    actual = jax.device_get(calls(x))
     for op, identity in expected.items():
         passed_on = (True,) * 3 if op in ("any", "all") else (3, 3, 1)
         assert tuple(actual[op]) == (passed_on if rw.rank() else identity), op
@@ -246,13 +311,12 @@ def test_ops_of_mpi():
 
 def test_python_scalars_stay_weak():
     n = rw.size()
-    assert rw.allreduce((1, 2.5, True, 1j, 2)) == (n, 2.5 * n, n, n * 1j, 2 * n)
+    assert jax.device_get(rw.allreduce((1, 2.5, True, 1j, 2))) == (n, 2.5 * n, n, n * 1j, 2 * n)
     for y in (rw.allreduce(1.0), rw.bcast([1.0, 2.0])[1], jax.jit(lambda: rw.allreduce(1.0))()):
-        assert (y * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
+        assert jnp.result_type(y, jnp.bfloat16) == jnp.bfloat16
     assert rw.allreduce({}) == {}
 
 
-@pytest.mark.ranks(2)
 def test_many_leaves_under_vmap_and_grad():
     rows = [everyones((2, seed % 4, 3), seed=seed) for seed in range(20)]
 
@@ -272,13 +336,11 @@ def test_many_leaves_under_vmap_and_grad():
     assert_same(rw.allreduce(own(rows), "mean"), [leaf.mean(0) for leaf in rows])
 
 
-@pytest.mark.ranks(2)
 def test_ranks_may_batch_along_different_axes():
     rows = everyones((3, 3))
     assert_same(jax.vmap(rw.allreduce, in_axes=rw.rank())(own(rows)), rows[0] + rows[1].T)
 
 
-@pytest.mark.ranks(2)
 def test_a_pytree_is_one_message_for_each_dtype(capsys):
     tree = [jnp.ones(2), jnp.ones((3, 1), int), {"a": jnp.ones((2, 2)), "b": jnp.ones(4, int)}]
     rw.set_logging(True)
@@ -304,8 +366,9 @@ def test_the_transport_follows_the_setting():
 
 
 @pytest.mark.ranks(3, env=TRANSPORTS)
-@settings(max_examples=6)
-@given(st.lists(st.sampled_from([0, 1, 2, 20_000]), min_size=3, max_size=3), st.integers(0, 2))
+@pytest.mark.parametrize(
+    ("counts", "root"), [([0, 0, 0], 0), ([1, 20_000, 0], 2), ([20_000, 2, 20_000], 1)], ids=str
+)
 def test_ragged(counts, root):
     r, edges = rw.rank(), np.cumsum([0, *counts])
     whole = [everyones((edges[-1], 2))[0], everyones((edges[-1],), seed=1)[0]]

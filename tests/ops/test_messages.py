@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from call_table import chain, ring
 from jax import lax
-from ranks_data import assert_same, everyones, own
+from ranks_data import assert_same, central_differences, everyones, own
 
 import rankwise as rw
 
@@ -14,16 +14,7 @@ pytestmark = pytest.mark.ranks(3)
 Failure = jax.errors.JaxRuntimeError
 
 
-def finite_differences(f, xs, step=1e-2):
-    """The gradient of the sum of all ranks' `f` by this rank's array, from the values alone."""
-    found = np.zeros_like(xs)
-    for index in np.ndindex(xs.shape):
-        nudge = np.zeros_like(xs)
-        nudge[index] = step
-        found[index] = rw.allreduce(f(own(xs + nudge)) - f(own(xs - nudge))) / (2 * step)
-    return own(found)
-
-
+@pytest.mark.ranks(2)
 def test_no_peer_gives_zeros():
     from mpi4py import MPI
 
@@ -49,15 +40,17 @@ def to_itself():
     assert jax.grad(lambda x: rw.sendrecv(x * x, dest=r, source=r))(3.0) == 6.0
 
 
+@pytest.mark.ranks(2)
 def test_a_rank_as_its_own_peer():
     to_itself()
 
 
+@pytest.mark.ranks(2)
 def test_a_pytree_of_every_kind_of_leaf():
     dtypes = [np.bool_, np.int8, jnp.int4, jnp.bfloat16, np.float32, np.complex64, np.uint32]
     rows = [everyones((3,), dtype) for dtype in dtypes] + [everyones((0, 2)), everyones(())]
     rows[5][:, 0] = complex(np.inf, -0.0)
-    rows.append(jax.random.split(jax.random.key(1), (3, 2)))
+    rows.append(jax.random.wrap_key_data(everyones((2, 2), np.uint32)))
     like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
     y = jax.jit(lambda x: rw.sendrecv(x, dest=ring(1), source=ring(-1), like=like))(own(rows))
     assert_same(y, [leaf[ring(-1)] for leaf in rows])
@@ -69,21 +62,32 @@ def test_peers_and_tags_from_a_loop_counter():
     def step(i, total):
         return total + i * rw.sendrecv(total, dest=(r + i) % n, source=(r - i) % n, tag=i)
 
-    expected = rows
-    for i in range(4):
-        expected = expected + i * np.roll(expected, i, 0)
-    looped = jax.jit(lambda x: lax.fori_loop(0, 4, step, x))
-    assert_same(looped(rows[r]), expected[r], 1e-6)
-    loss = jax.jit(lambda x: (r + 1) * looped(x).sum())
-    assert_same(jax.grad(loss)(rows[r]), finite_differences(loss, rows, 1.0), 1e-4)
+    def loss(x):
+        y = lax.fori_loop(0, 4, step, x)
+        return (r + 1) * y.sum(), y
+
+    def looped(xs):
+        for i in range(4):
+            xs = xs + i * np.roll(xs, i, 0)
+        return xs
+
+    gradient = central_differences(lambda xs: np.arange(1, n + 1) @ looped(xs).sum(1), rows)
+    actual = jax.jit(jax.grad(loss, has_aux=True))(rows[r])
+    assert_same(actual, own((gradient, looped(rows))), 1e-6)
 
 
 def test_batched_peers():
-    rows, n, r, steps = everyones((3, 2)), rw.size(), rw.rank(), jnp.array([1, 1, 2])
+    rows, n, r, steps = everyones((3, 2)), rw.size(), rw.rank(), np.int32([1, 1, 2])
     f = jax.vmap(lambda x, i: rw.sendrecv(x, dest=(r + i) % n, source=(r - i) % n))
-    y, pullback = jax.vjp(lambda x: f(x, steps), rows[r])
+
+    @jax.jit
+    def with_cotangent(x, steps):
+        y, pullback = jax.vjp(lambda x: f(x, steps), x)
+        return y, *pullback(x)
+
+    y, cotangent = with_cotangent(rows[r], steps)
     assert_same(y, rows[(r - steps) % n, np.arange(3)])
-    assert_same(pullback(rows[r])[0], rows[(r + steps) % n, np.arange(3)])
+    assert_same(cotangent, rows[(r + steps) % n, np.arange(3)])
 
 
 def test_gradient_with_unequal_sizes_and_tags_along_an_open_chain():
@@ -102,10 +106,15 @@ def test_gradient_with_unequal_sizes_and_tags_along_an_open_chain():
         above = rw.sendrecv(x, dest=chain(-1), source=chain(1), like=jnp.zeros(4), tag=9)
         return jnp.sum(below * x[:r]) + (r + 1) * jnp.sum(above * x)
 
-    assert_same(jax.grad(loss)(rows[r]), finite_differences(loss, rows), 1e-3)
+    def losses(xs):
+        below = [xs[k - 1, :k] ** 2 @ xs[k, :k] for k in range(3)]
+        return np.add(below, [(k + 1) * xs[k + 1] @ xs[k] if k < 2 else 0 for k in range(3)])
+
     tangents = everyones((4,), seed=1)
-    expected = (loss(own(rows + 0.01 * tangents)) - loss(own(rows - 0.01 * tangents))) / 0.02
-    assert_same(jax.jvp(loss, (rows[r],), (tangents[r],))[1], expected, 1e-3)
+    slope = central_differences(lambda t: losses(rows + t * tangents)[r], np.float32(0))
+    gradient = central_differences(lambda xs: losses(xs).sum(), rows)
+    both = jax.jit(lambda x, t: (jax.grad(loss)(x), jax.jvp(loss, (x,), (t,))[1]))
+    assert_same(both(rows[r], tangents[r]), (gradient[r], slope), 1e-5)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
@@ -123,7 +132,7 @@ def test_a_pipeline_in_which_each_rank_runs_its_own_code(wrap):
         return lax.scan(wrap(step), 0.0, batches)[0]
 
     def whole(ws):
-        return sum(stages[2](ws[2], stages[1](ws[1], stages[0](ws[0], x))) for x in batches)
+        return np.sum(np.tanh(ws[0] * batches + ws[1]) * ws[2] ** 2)
 
     def second(f, w, direction):
         return jax.grad(lambda w: jnp.vdot(jax.grad(f)(w), direction))(w)
@@ -132,7 +141,9 @@ def test_a_pipeline_in_which_each_rank_runs_its_own_code(wrap):
     actual = jax.jit(lambda w: (jax.grad(wrap(loss))(w), second(wrap(loss), w, directions[r])))(
         weights[r]
     )
-    expected = jax.jit(lambda ws: (jax.grad(whole)(ws), second(whole, ws, directions)))(weights)
+    step = 1e-4 * directions.astype(np.float64)
+    along = central_differences(lambda ws: (whole(ws + step) - whole(ws - step)) / 2e-4, weights)
+    expected = central_differences(whole, weights), along
     assert_same(actual, own(expected), 1e-4)
 
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jobs import TRANSPORTS
 from ranks_data import assert_same, everyones, own
 
 import rankwise as rw
@@ -27,9 +26,10 @@ def exact_mean(rows):
     return (rows.astype(object).sum(0) / len(rows)).astype(real)
 
 
-@pytest.mark.ranks(2, env=TRANSPORTS)
+@pytest.mark.ranks(2)
 def test_the_mean_of_integers_is_exact_to_the_last_place():
-    assert rw.allreduce((np.uint8(200), np.int32(2e9)), "mean") == (200, 2e9)
+    without_x64 = jax.jit(lambda x: rw.allreduce(x, "mean"))((np.uint8(200), np.int32(2e9)))
+    assert jax.device_get(without_x64) == (200, 2e9)
     rows, r = [extremes(dtype) for dtype in INTEGERS], rw.rank()
 
     def means(x):

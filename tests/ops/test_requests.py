@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from call_table import ring
 from jax import lax
-from ranks_data import assert_same, everyones, own
+from ranks_data import assert_same, central_differences, everyones, own
 
 import rankwise as rw
 
@@ -25,14 +25,14 @@ def finish(requests):
 
 
 def meaning(xs):
-    return jnp.roll(xs, 1, 0) + 0.1 * xs.sum(0)
+    return np.roll(xs, 1, 0) + 0.1 * xs.sum(0)
 
 
 def test_a_request_crosses_jit_and_outlives_its_operand():
     rows = everyones((200_000,))
     x = jnp.array(own(rows))
     overwritten, requests = jax.jit(lambda x: (x * 0, start(x)), donate_argnums=0)(x)
-    assert not overwritten.any()
+    assert not np.any(np.asarray(overwritten))
     assert_same(jax.jit(finish)(requests), own(meaning(rows)), 1e-5)
 
 
@@ -52,7 +52,7 @@ def test_starting_does_not_wait_for_the_peer():
 def test_gradient_with_requests_in_a_loops_carry(first_is_constant):
     rows = everyones((2,))
 
-    def loss(start, finish, x, weight):
+    def loss(x, weight):
         def step(pending, _):
             return start(jnp.sin(finish(pending)) * x), None
 
@@ -60,8 +60,15 @@ def test_gradient_with_requests_in_a_loops_carry(first_is_constant):
         return jnp.sum(weight * finish(lax.scan(step, first, length=3)[0]))
 
     weights = everyones((2,), seed=1)
-    expected = jax.grad(lambda xs: loss(lambda x: x, meaning, xs, weights))(rows)
-    actual = jax.jit(jax.grad(lambda x: loss(start, finish, x, own(weights))))(own(rows))
+
+    def on_one_process(xs):
+        pending = np.ones_like(xs) if first_is_constant else xs
+        for _ in range(3):
+            pending = np.sin(meaning(pending)) * xs
+        return np.sum(weights * meaning(pending))
+
+    expected = central_differences(on_one_process, rows)
+    actual = jax.jit(jax.grad(loss))(own(rows), own(weights))
     assert_same(actual, own(expected), 1e-5)
 
 
@@ -70,17 +77,22 @@ def test_gradient_with_requests_in_a_loops_carry(first_is_constant):
 )
 def test_stacked_requests(mapper):
     rows, cts = everyones((4, 2)), everyones((4, 2), seed=1)
-    y, pullback = jax.vjp(jax.jit(lambda x: finish(mapper(start)(x))), own(rows))
-    expected, expected_pullback = jax.vjp(meaning, rows)
-    assert_same((y, pullback(own(cts))), own((expected, expected_pullback(cts))), 1e-5)
+
+    @jax.jit
+    def with_cotangent(x, ct):
+        y, pullback = jax.vjp(jax.jit(lambda x: finish(mapper(start)(x))), x)
+        return y, *pullback(ct)
+
+    expected = meaning(rows), central_differences(lambda xs: np.sum(cts * meaning(xs)), rows)
+    assert_same(with_cotangent(own(rows), own(cts)), own(expected), 1e-5)
 
 
 def test_iallreduce_of_a_pytree():
     rows = {"a": everyones((2, 3)), "b": everyones(()), "c": everyones((4,), np.int32) % 9}
     means = jax.tree.map(lambda leaf: leaf.mean(0).astype(np.float32), rows)
-    assert_same(rw.wait(rw.iallreduce(own(rows), "mean")), means, 1e-6)
-    once = jax.grad(lambda x: rw.wait(rw.iallreduce(x * x, replicated=True)))(3.0)
-    assert once == 6.0
+    assert_same(jax.jit(lambda x: rw.wait(rw.iallreduce(x, "mean")))(own(rows)), means, 1e-6)
+    once = jax.jit(jax.grad(lambda x: rw.wait(rw.iallreduce(x * x, replicated=True))))
+    assert float(once(3.0)) == 6.0
 
 
 def test_a_wildcard_irecv_has_a_status_and_no_derivative():
@@ -101,6 +113,7 @@ def test_waiting_twice_is_an_error():
         rw.wait(jax.tree.map(jnp.zeros_like, request)).block_until_ready()
 
 
+@pytest.mark.ranks(2)
 def test_waits_out_of_order_are_right_with_tags_of_their_own():
     def f(x):
         first, second = rw.isend(x, ring(1), tag=1), rw.isend(10 * x, ring(1), tag=2)

@@ -29,6 +29,13 @@ def own(tree):
     return jax.tree.map(lambda rows: rows[rw.rank()], tree)
 
 
+def central_differences(f, xs, step=1e-4):
+    """The gradient of a NumPy function, taken in float64."""
+    nudges = step * np.eye(xs.size).reshape(-1, *xs.shape)
+    slopes = [(f(xs + nudge) - f(xs - nudge)) / (2 * step) for nudge in nudges]
+    return np.reshape(slopes, xs.shape).astype(xs.dtype)
+
+
 def assert_same(actual, expected, tolerance=0.0):
     """Compares pytrees in structure, shape, dtype and value."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
