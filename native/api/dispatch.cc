@@ -42,6 +42,8 @@ void dispatch(Frame& frame) {
       return hold(frame);
     case Kind::kWait:
       return wait(scope.thread, frame);
+    case Kind::kCheckTangents:
+      return check_tangents(frame);
     default:
       return collective(comm, scope.thread, frame);
   }

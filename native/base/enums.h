@@ -30,7 +30,8 @@
   X(Isend, kRequest) \
   X(Irecv, kRequest) \
   X(Hold, kRequest) /* A request that only keeps its operand. */ \
-  X(Wait, kRequest)
+  X(Wait, kRequest) \
+  X(CheckTangents, 0) /* Fails if its control operand says that a message has lost a tangent. */
 
 // With the C++ type, and the names in NumPy and mpi4py. Any other dtype travels as bytes.
 #define RANKWISE_TYPES(X) \

@@ -77,6 +77,13 @@ RecvStatus receive(Communicator& comm, ThreadState& thread, const CallHeader& ca
 
 }  // namespace
 
+void check_tangents(const Frame& frame) {
+  if (*frame.control_in.as<int32_t>() == 0) return;
+  fail(
+      "a leaf has a tangent at the sender, but is a constant in the receiver's like, so its "
+      "derivative would be lost. Receive with like=rw.tie(like, a differentiated value).");
+}
+
 void sendrecv(Communicator& comm, ThreadState& thread, const Frame& frame) {
   const CallHeader& call = frame.call;
   Envelopes envelopes(comm, frame);

@@ -7,4 +7,7 @@ namespace rankwise {
 
 void sendrecv(Communicator& comm, ThreadState& thread, const Frame& frame);
 
+// `_primitives/constant_leaves.py` says what this is for.
+void check_tangents(const Frame& frame);
+
 }  // namespace rankwise

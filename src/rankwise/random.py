@@ -1,7 +1,6 @@
 """PRNG keys that the ranks share, and keys of their own."""
 
 import secrets
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike
 from rankwise import _comm, _runtime
 from rankwise._comm import CommLike
 from rankwise._jax import tracing
+from rankwise._ops import trees
 from rankwise._ops.collectives import bcast
 
 __all__ = ["key", "split"]
@@ -42,7 +42,7 @@ def key(seed: ArrayLike | None = None, *, root: int = 0, comm: CommLike = None) 
         blank = jax.random.key_data(jax.random.key(0))
         entropy = np.frombuffer(secrets.token_bytes(blank.nbytes), blank.dtype)
         seed = jax.random.wrap_key_data(jax.numpy.asarray(entropy).reshape(blank.shape))
-    elif not _is_key(seed):
+    elif not _is_typed_or_raw_key(seed):
         if np.ndim(seed) != 0 or not hasattr(seed, "__index__"):
             raise TypeError(f"rankwise: seed={seed!r} is not valid. Pass an int, a key or None.")
         seed = jax.random.key(seed)
@@ -65,16 +65,13 @@ def split(key: jax.Array, *, root: int = 0, comm: CommLike = None) -> jax.Array:
         >>> print(draws[0] == draws[1])
         False
     """
-    if not _is_key(key):
+    if not _is_typed_or_raw_key(key):
         raise TypeError(f"rankwise: key={key!r} is no PRNG key. Make one with rw.random.key(seed).")
     group = _comm.resolve(comm)
     return jax.random.split(bcast(key, root, comm=group), group.size)[group.rank]
 
 
-def _is_key(value: Any) -> bool:
-    dtype = getattr(value, "dtype", None)
-    if dtype is None:
+def _is_typed_or_raw_key(value: object) -> bool:
+    if not isinstance(value, jax.Array | np.ndarray):
         return False
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (
-        dtype == np.uint32 and value.ndim > 0
-    )
+    return trees.is_key(value.dtype) or (value.dtype == np.uint32 and value.ndim > 0)

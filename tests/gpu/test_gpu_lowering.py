@@ -1,13 +1,12 @@
 """Every call lowers for CUDA, which takes no GPU."""
 
 import re
-import sys
 
 import jax
 import numpy as np
 import pytest
 from call_table import TABLE
-from jobs import SUPPORT, run_command
+from jobs import SUPPORT, run_job
 
 import rankwise as rw
 from rankwise._jax import cuda
@@ -56,6 +55,6 @@ def test_the_fast_path_lowers():
 @pytest.mark.skipif(not cuda.is_wanted(), reason="needs JAX's CUDA plugin, but no GPU")
 def test_xla_compiles_every_call():
     env = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-    command = [sys.executable, "-c", "from gpu_tools import compile_ahead; compile_ahead.main()"]
-    job = run_command(command, env, timeout=600, cwd=SUPPORT)
-    assert job.stdout.splitlines() == list(TABLE), job.stderr
+    source = "from gpu_tools import compile_ahead; compile_ahead.main()"
+    job = run_job(source, 2, {**env, "PYTHONPATH": SUPPORT}, timeout=900)
+    assert sorted(job.stdout.splitlines()) == sorted(TABLE), job.stderr

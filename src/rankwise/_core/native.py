@@ -52,6 +52,7 @@ class Kind(enum.IntEnum):
     IRECV = enum.auto()
     HOLD = enum.auto()
     WAIT = enum.auto()
+    CHECK_TANGENTS = enum.auto()
 
     @functools.cached_property
     def is_collective(self) -> bool:

@@ -16,6 +16,7 @@ from rankwise._gmap.program import Axis
 from rankwise._gmap.rows import partial_sum, section
 from rankwise._jax import jaxprs
 from rankwise._jax.patches.allowed_effects import allowed_in_checkpoint
+from rankwise._jax.patches.remat3 import save_nothing
 
 Arrays = list[jax.Array]
 Results = tuple[Arrays, Arrays]  # those to stack, and those to add up
@@ -71,7 +72,7 @@ class Loop:
         steps = [jnp.swapaxes(x.reshape(shape + x.shape[2:]), 0, 1) for x in blocks]
         step: Callable[[Arrays], Results] = self._step
         if allowed_in_checkpoint(self.effects):
-            step = jax.checkpoint(step, prevent_cse=False)
+            step = jax.checkpoint(step, prevent_cse=False, policy=save_nothing)
         jaxpr, structure = jaxprs.trace(step, [list(map(jaxprs.row_type, steps))])
 
         def body(sums: Arrays, blocks: Arrays) -> Results:

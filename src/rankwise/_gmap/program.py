@@ -12,6 +12,7 @@ import jax
 from rankwise._gmap.devices import Devices
 from rankwise._gmap.rows import Rows
 from rankwise._jax.patches.axis_names import only_named_axes
+from rankwise._ops import trees
 
 Flags = tuple[bool, ...]  # for each of some values, whether it is mapped
 
@@ -106,8 +107,6 @@ def on_bits(move: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax
 
     @functools.wraps(move)
     def moved(x: jax.Array) -> jax.Array:
-        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return move(x)
-        return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        return trees.restore_key(move(trees.key_data(x)), x.dtype)
 
     return moved

@@ -70,6 +70,8 @@ def _report(
         rows,
         f"{_RULE} Look for a branch on the rank.",
         reports.TIE_HINT * (len(derivative) > 1),
+        "A leaf is constant on some ranks only. Pass rw.tie(tree, a differentiated value) on all."
+        * (len(texts) > 1 and any("constant leaves" in text for text in texts)),
         "A rank without data cannot pass None: pass an array with the others' shape and dtype."
         * (len({text.endswith(" of None") for text in texts}) > 1),
         "Pytrees need the same keys in the same order on all ranks."

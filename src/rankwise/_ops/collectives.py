@@ -16,6 +16,7 @@ from rankwise._core import native, sites
 from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import reductions, trees
+from rankwise._ops.leaf_fusion import fused
 from rankwise._ops.reductions import OpLike
 from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import HostArray, Tree
@@ -38,7 +39,7 @@ def run(
     if not leaves and kind != Kind.HOLD:
         return _run_empty(call, group)
     apply = functools.partial(collective, call, Origin(group.slot, sites.here()))
-    return trees.fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
+    return fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
 
 
 def _run_empty(call: Call, group: Group) -> list[jax.Array]:
@@ -84,10 +85,11 @@ def _reduce(
         return _run_empty(call, group)
     origin = Origin(group.slot, sites.here())
 
-    def apply(x: jax.Array) -> jax.Array:
-        return how.finish(collective(call, origin, how.prepare(x, group.size)), x.dtype, count)
+    def apply(x: jax.Array, *links: jax.Array) -> jax.Array:
+        reduced = collective(call, origin, how.prepare(x, group.size), *links)
+        return how.finish(reduced, x.dtype, count)
 
-    return trees.fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
+    return fused(apply, leaves, rows=rows, result_shape=functools.partial(result_shape, call))
 
 
 def allreduce(

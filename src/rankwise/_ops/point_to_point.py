@@ -80,7 +80,7 @@ def _transfer(
     )
     origin = Origin(group.slot, sites.here())
     *arrived, status_array = messages.transfer(
-        call, origin, *peers, *sent, *anchors.anchors(*wanted)
+        call, origin, *peers, *sent, *anchors.of_like(wanted)
     )
     dtypes = [leaf.dtype for leaf in leaves]
     return tree.unflatten(map(trees.restore_key, arrived, dtypes)), status_array

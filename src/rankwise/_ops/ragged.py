@@ -15,6 +15,7 @@ from rankwise._core.native import Kind
 from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import check_root, check_rows, run, scatter_rows
+from rankwise._ops.leaf_fusion import fused
 from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import Counts, HostArray, Tree
 from rankwise._primitives import collectives
@@ -199,14 +200,12 @@ def exchange_rows(
     call = call._replace(structure=structure)
     origin, received = Origin(group.slot, sites.here()), []
 
-    def exchange(array: jax.Array) -> jax.Array:
-        y, arrived = collectives.alltoallv(call, origin, array, counts)
+    def exchange(array: jax.Array, *links: jax.Array) -> jax.Array:
+        y, arrived = collectives.alltoallv(call, origin, array, counts, *links)
         received.append(arrived)
         return y
 
-    results = trees.fused(
-        exchange, leaves, rows=rows, result_shape=lambda shape: (capacity, *shape[1:])
-    )
+    results = fused(exchange, leaves, rows=rows, result_shape=lambda shape: (capacity, *shape[1:]))
     if not leaves:
         received = run(Kind.ALLTOALL, call.name, group, [counts], types, structure=structure)
     return results, received[0]

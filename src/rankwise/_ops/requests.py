@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,12 @@ from rankwise import _comm
 from rankwise._comm import CommLike, Group
 from rankwise._core import native, sites
 from rankwise._core.native import Kind
-from rankwise._ops import reductions, trees
+from rankwise._ops import leaf_fusion, reductions, trees
 from rankwise._ops.envelopes import Envelope, Status, envelope
 from rankwise._ops.reductions import OpLike
 from rankwise._ops.structure import structure_of
 from rankwise._ops.typing import Peer, Tag
-from rankwise._primitives import anchors, fusion, requests
+from rankwise._primitives import anchors, requests
 from rankwise._primitives.call import Call, Origin, Type
 
 _started = itertools.count(1)
@@ -53,12 +53,18 @@ class Request:
     """
 
     def __init__(
-        self, spec: _Spec, peers: Envelope, handles: list[jax.Array], order: int = 0
+        self,
+        spec: _Spec,
+        peers: Envelope,
+        handles: list[jax.Array],
+        links: list[Sequence[jax.Array]],
+        order: int = 0,
     ) -> None:
         self._spec, self._peers, self._handles, self._order = spec, peers, handles, order
+        self._links = links  # For each handle, the anchors of its leaves if it has several.
 
     def tree_flatten(self) -> tuple[Any, _Spec]:
-        return (self._peers, self._handles), self._spec
+        return (self._peers, self._handles, self._links), self._spec
 
     @classmethod
     def tree_unflatten(cls, spec: _Spec, children: Any) -> Request:
@@ -74,11 +80,12 @@ def _start_message(
     leaves, tree = trees.flatten(x, "x" if kind == Kind.ISEND else "like")
     data = [trees.key_data(leaf) for leaf in leaves]
     call = Call(kind, group.rank, group.size, name, trees.types_of(data))
-    operands = data if kind == Kind.ISEND else anchors.anchors(*data)
+    operands = data if kind == Kind.ISEND else anchors.of_like(data)
+    links = operands if kind == Kind.IRECV and len(data) > 1 else []
     starting = call._replace(wildcard=peers.may_be_wild(if_traced=False))
     handles = requests.start(starting, Origin(group.slot, sites.here()), *peers, *operands)
     spec = _Spec((call,), group.slot, tree, trees.types_of(leaves), status)
-    return Request(spec, peers, list(handles), next(_started))
+    return Request(spec, peers, list(handles), [links], next(_started))
 
 
 def isend(x: object, dest: Peer, *, tag: Tag = 0, comm: CommLike = None) -> Request:
@@ -172,13 +179,14 @@ def iallreduce(
     how.check(leaves)
     structure = structure_of(x)
     leaves = leaves or [jnp.zeros(0, np.uint8)]  # A tree without leaves is still a call.
-    groups = trees.by_dtype([leaf.dtype for leaf in leaves])
+    groups = leaf_fusion.by_dtype([leaf.dtype for leaf in leaves])
     # A derivative's request without any peer would not start, so this one names a destination.
     peers = Envelope(*np.array([0, 0, native.NO_PEER, 0], np.int32))
-    origin, calls, handles = Origin(group.slot, sites.here()), [], []
+    origin, calls, handles, all_links = Origin(group.slot, sites.here()), [], [], []
     for indices in groups:
         members = [leaves[index] for index in indices]
-        whole = fusion.join(members, (), [x.size for x in members]) if indices[1:] else members[0]
+        whole, links = leaf_fusion.join(members)
+        all_links.append(links)
         whole = how.prepare(whole, group.size)
         call = Call(
             Kind.IALLREDUCE,
@@ -193,10 +201,10 @@ def iallreduce(
             structure=structure,
         )
         calls.append(call)
-        handles += requests.start(call, origin, *peers, whole)
+        handles += requests.start(call, origin, *peers, whole, *links)
     types, fused = trees.types_of(leaves), tuple(map(tuple, groups))
     spec = _Spec(tuple(calls), group.slot, tree, types, op=how, groups=fused)
-    return Request(spec, peers, handles, next(_started))
+    return Request(spec, peers, handles, all_links, next(_started))
 
 
 def wait(request: object, *, comm: CommLike = None) -> Any:
@@ -239,18 +247,15 @@ def _wait(request: Request) -> Any:
     # A request that has left a vmap or a scan has leading axes, which its result gets too.
     batch = request._handles[0].shape[:-1] if request._handles else ()
     arrived = [
-        requests.wait(call._replace(batch=batch), origin, *request._peers, handle)
-        for call, handle in zip(spec.calls, request._handles, strict=True)
+        requests.wait(call._replace(batch=batch), origin, *request._peers, handle, *links)
+        for call, handle, links in zip(spec.calls, request._handles, request._links, strict=True)
     ]
     if spec.op is not None:
         leaves: list[Any] = [None] * len(spec.types)
-        for indices, (whole, _) in zip(spec.groups, arrived, strict=True):
+        for indices, links, (whole, _) in zip(spec.groups, request._links, arrived, strict=True):
             shapes = [spec.types[index][1] for index in indices]
             whole = spec.op.finish(whole, spec.types[indices[0]][0], spec.calls[0].size)
-            parts = [whole]
-            if indices[1:]:
-                widths = [math.prod(shape) for shape in shapes]
-                parts = fusion.split(whole, widths, [(*batch, *shape) for shape in shapes])
+            parts = leaf_fusion.split(whole, links, shapes, lambda shape: (*batch, *shape))
             for index, part in zip(indices, parts, strict=True):
                 leaves[index] = part
         return spec.tree.unflatten(leaves[: spec.tree.num_leaves])

@@ -1,8 +1,7 @@
-"""From the user's pytrees to checked arrays, and from many leaves to one array for each dtype."""
+"""From the user's pytrees and arguments to checked arrays and integers."""
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ import numpy as np
 
 from rankwise._jax import tracing
 from rankwise._primitives.call import Type
-from rankwise._primitives.fusion import join, split
 
 
 def flatten(
@@ -80,7 +78,7 @@ def types_of(leaves: Sequence[Any], *, ragged: bool = False) -> tuple[Type, ...]
 
 
 def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype)
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def key_data(leaf: jax.Array) -> jax.Array:
@@ -89,46 +87,6 @@ def key_data(leaf: jax.Array) -> jax.Array:
 
 def restore_key(data: jax.Array, dtype: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, dtype=dtype) if is_key(dtype) else data
-
-
-def by_dtype(dtypes: Sequence[Any]) -> list[list[int]]:
-    groups: dict[Any, list[int]] = {}
-    for index, dtype in enumerate(dtypes):
-        groups.setdefault(dtype, []).append(index)
-    return list(groups.values())
-
-
-def fused(
-    apply: Callable[[jax.Array], jax.Array],
-    leaves: Sequence[jax.Array],
-    *,
-    rows: int | None = None,
-    result_shape: Callable[[tuple[int, ...]], tuple[int, ...]] = lambda shape: shape,
-) -> list[jax.Array]:
-    """Applies a call to all leaves of each dtype at once.
-
-    With `rows`, the call cuts or joins along axis 0, and every leaf makes that many rows.
-    """
-    if len(leaves) == 1 and not is_key(leaves[0].dtype):
-        return [apply(leaves[0])]
-    arrays = [key_data(leaf) for leaf in leaves]
-    results = list(arrays)
-    for group in by_dtype([array.dtype for array in arrays]):
-        members = [arrays[index] for index in group]
-        if len(group) == 1:
-            parts = [apply(members[0])]
-        else:
-            widths = [
-                x.size // (rows or 1) if rows != 0 else math.prod(x.shape[1:]) for x in members
-            ]
-            lead = () if rows is None else (rows,)
-            whole = apply(join(members, lead, widths))
-            parts = split(whole, widths, [result_shape(x.shape) for x in members])
-        for index, part, member in zip(group, parts, members, strict=True):
-            if jax.typeof(member).weak_type and part.dtype != np.bool_:
-                part = tracing.with_weak_type(part, True)
-            results[index] = restore_key(part, leaves[index].dtype)
-    return results
 
 
 def static_int(name: str, value: Any) -> int:

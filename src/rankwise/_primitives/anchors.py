@@ -19,12 +19,33 @@ from rankwise._jax import tracing
 
 _anchor_p = Primitive("rankwise_anchor")
 _tie_p = Primitive("rankwise_tie")
+_each_p = Primitive("rankwise_anchors")
+_follow_p = Primitive("rankwise_follow")
+_each_p.multiple_results = _follow_p.multiple_results = True
+_EMPTY: Any = np.zeros(0, np.float32)
 
 
 def anchors(*values: Any) -> list[jax.Array]:
     """One anchor that depends on all of `values`, or none if there is nothing to depend on."""
     traced = [value for value in values if isinstance(value, jax.core.Tracer)]
     return [_anchor_p.bind(*traced, shape=(0,))] if traced else []
+
+
+def of_each(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    """An anchor for each leaf, which has a tangent or a batch axis if the leaf has."""
+    if tracing.is_eager():
+        return [_EMPTY] * len(leaves)
+    return _each_p.bind(*leaves, shapes=((0,),) * len(leaves))
+
+
+def of_like(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    """The anchors of a call that receives these leaves."""
+    return of_each(leaves) if len(leaves) > 1 else anchors(*leaves)
+
+
+def follow(values: Sequence[jax.Array], links: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """The values. Each keeps its tangent only if its anchor has one."""
+    return _follow_p.bind(*values, *links) if links and not tracing.is_eager() else values
 
 
 def tie(x: jax.Array, anchor: jax.Array) -> jax.Array:
@@ -94,4 +115,63 @@ tracing.define_rules(
         *no_cotangents([anchor]),
     ],
     batch=_tie_batch,
+)
+
+
+def _empties(*_: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    return [np.zeros(shape, np.float32) for shape in shapes]
+
+
+def _each_jvp(primals: Any, tangents: Any, *, shapes: Sequence[tuple[int, ...]]) -> Any:
+    links = _each_p.bind(*primals, shapes=shapes)
+    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    dots = _each_p.bind(*nonzero(tangents), shapes=tuple(shapes[index] for index in moving))
+    found = dict(zip(moving, dots, strict=True))
+    return links, [found.get(i, tracing.zero_tangent(link)) for i, link in enumerate(links)]
+
+
+def _each_batch(size: int, operands: Any, axes: Any, *, shapes: Sequence[tuple[int, ...]]) -> Any:
+    pairs = zip(shapes, axes, strict=True)
+    batched = tuple(shape if axis is None else (size, *shape) for shape, axis in pairs)
+    return _each_p.bind(*operands, shapes=batched), [axis if axis is None else 0 for axis in axes]
+
+
+_each_p.def_impl(_empties)
+_each_p.def_abstract_eval(lambda *_, shapes: [ShapedArray(s, _EMPTY.dtype) for s in shapes])
+mlir.register_lowering(_each_p, mlir.lower_fun(_empties))
+tracing.always_save(_each_p)
+tracing.define_rules(
+    _each_p,
+    jvp=_each_jvp,
+    transpose=lambda _, *operands, shapes: no_cotangents(operands),
+    batch=_each_batch,
+)
+
+
+def _first_half(*operands: Any) -> list[Any]:
+    return list(operands[: len(operands) // 2])
+
+
+def _follow_jvp(primals: Any, tangents: Any) -> Any:
+    values = _follow_p.bind(*primals)
+    triples = zip(values, tangents, tangents[len(values) :], strict=False)
+    return values, [
+        tracing.zero_tangent(value) if type(link_dot) is ad.Zero else dot
+        for value, dot, link_dot in triples
+    ]
+
+
+def _follow_transpose(cts: Any, *operands: Any) -> list[Any]:
+    own = [ct if ad.is_undefined_primal(x) else None for ct, x in zip(cts, operands, strict=False)]
+    return [*own, *no_cotangents(operands[len(cts) :])]
+
+
+_follow_p.def_impl(_first_half)
+_follow_p.def_abstract_eval(_first_half)
+mlir.register_lowering(_follow_p, lambda ctx, *operands: _first_half(*operands))
+tracing.define_rules(
+    _follow_p,
+    jvp=_follow_jvp,
+    transpose=_follow_transpose,
+    batch=lambda size, operands, axes: (_follow_p.bind(*operands), _first_half(*axes)),
 )

@@ -48,6 +48,10 @@ class Operation:
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: "Links") -> Any:
         raise NotImplementedError
 
+    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+        """Notes the leaves that have no tangent. `anchored` says that of each of the anchors."""
+        return call._replace(constant=anchored)
+
     def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
         """Returns a cotangent or `None` for each own operand. `known` are anchors to pass on."""
         raise NotImplementedError
@@ -86,9 +90,10 @@ class Operation:
         kept_effects.check_derivative()
         own = self.arity(call)
         links = Links(primals[own:], tangents[own:])
-        return self.jvp(
-            call._replace(zero_cotangent=False), origin, primals[:own], tangents[:own], links
-        )
+        call = call._replace(zero_cotangent=False)
+        if not call.role:  # A derivative keeps what its primal call has found.
+            call = self.with_constants(call, tangents[:own], tuple(map(is_zero, tangents[own:])))
+        return self.jvp(call, origin, primals[:own], tangents[:own], links)
 
     def _transpose(self, cts: Any, *operands: Any, call: Call, origin: Origin) -> list[Any]:
         own = self.arity(call)

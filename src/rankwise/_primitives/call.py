@@ -36,6 +36,9 @@ class Call(NamedTuple):
     role: str = ""  # "tangent" or "backward" in a derivative.
     batch: tuple[int, ...] = ()  # The sizes of the enclosing vmaps.
     zero_cotangent: bool = False  # See `transposed`.
+    # For a derivative: whether each of the fused or sent leaves has no tangent, and each of `like`.
+    constant: tuple[bool, ...] = ()
+    constant_like: tuple[bool, ...] = ()
     structure: str = ""  # Of the user's pytree, with a `*` for each leaf. Empty for one array.
 
     def tangent(self, **changes: Any) -> "Call":
@@ -59,6 +62,9 @@ class Call(NamedTuple):
             text += " of " + _describe_tree(self.structure, self.like or self.types)
         elif self.types or self.like:
             text += " of " + _describe_types(self.types or self.like)
+        if self.role and self.kind.is_collective and any(self.constant):
+            positions = [index for index, constant in enumerate(self.constant) if constant]
+            text += f" with the constant leaves {positions[:8]}"
         if self.batch:
             text += f" under vmap over {' x '.join(map(str, self.batch))}"
         return text + {"": "", "tangent": ", its tangent", "backward": ", backward pass"}[self.role]
@@ -74,6 +80,7 @@ class Call(NamedTuple):
             self.flags & ~native.HAS_TANGENT,
             self.counts,
             self.structure,
+            self.constant if self.role and any(self.constant) else (),
         )
 
 

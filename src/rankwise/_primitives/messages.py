@@ -4,6 +4,7 @@ Its first four operands are the envelope: dest, tag, source and recvtag. They ar
 the shape `call.batch` if a peer is batched; each batch element is then a message of its own.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.interpreters import ad
 
 from rankwise._core import native
 from rankwise._jax import tracing
-from rankwise._primitives import wire
+from rankwise._primitives import constant_leaves, wire
 from rankwise._primitives.anchors import is_inexact
 from rankwise._primitives.base import Links, Operation, batch_axis_at, is_zero
 from rankwise._primitives.call import Call, Origin, Type
@@ -33,6 +34,16 @@ def spread(values: Sequence[Any], types: Sequence[Type], others: Sequence[Any]) 
     rest = iter(values)
     pairs = zip(types, others, strict=True)
     return [next(rest) if is_inexact(dtype) else other for (dtype, _), other in pairs]
+
+
+def spread_tangents(
+    values: Sequence[Any], types: Sequence[Type], zeros: Sequence[Any], constant: Sequence[bool]
+) -> list[Any]:
+    """`spread`, but the `constant` ones among the inexact leaves get their symbolic zero too."""
+    if any(constant):
+        triples = zip(values[: len(constant)], inexact(zeros, types), constant, strict=True)
+        values = [zero if is_constant else value for value, zero, is_constant in triples]
+    return spread(values, types, zeros)
 
 
 def avals(types: Sequence[Type], batch: tuple[int, ...]) -> list[Any]:
@@ -75,23 +86,37 @@ class _Transfer(Operation):
         ]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
-        message = wire.pack(operands[4:], call.types, call.batch, call.kind)
-        arrived, receipt = call_core(
+        sent, like = (constant_leaves.on_wire(call, types) for types in (call.types, call.like))
+        message = wire.pack(constant_leaves.append(call, operands[4:]), sent, call.batch, call.kind)
+        arrived, status = call_core(
             call,
             origin,
             message,
-            wire.layout(call.like, call.batch, call.kind),
+            wire.layout(like, call.batch, call.kind),
             control=jnp.stack(operands[:4], axis=-1),
             control_result=(np.int32, (*operands[0].shape, 2)),
             extra=[type_code(message.dtype)],
         )
-        return [*wire.unpack(arrived, call.like, call.batch, call.kind), receipt]
+        leaves = wire.unpack(arrived, like, call.batch, call.kind)
+        return [
+            *constant_leaves.remove(call, origin, leaves, call.like, call.constant_like),
+            status,
+        ]
+
+    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+        """A result has a tangent if its `like` has, or the leaf that is sent in its place."""
+        sent = tuple(map(is_zero, tangents[4:]))
+        partners = sent if len(sent) == len(anchored) else [all(sent)] * len(anchored)
+        like = tuple(map(operator.and_, anchored, partners)) if len(call.like) > 1 else ()
+        return call._replace(
+            constant=inexact(sent, call.types), constant_like=like and inexact(like, call.like)
+        )
 
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
-        *ys, receipt = results = self(call, origin, *primals, *links.primal)
+        *ys, status = results = self(call, origin, *primals, *links.primal)
         dest, tag, source, recvtag = primals[:4]
         if call.wildcard:  # The tangent comes from the rank that really sent.
-            source, recvtag = receipt[..., 0], receipt[..., 1]
+            source, recvtag = status[..., 0], status[..., 1]
         linear = call.tangent(
             types=inexact(call.types, call.types), like=inexact(call.like, call.like), object=0
         )
@@ -101,7 +126,10 @@ class _Transfer(Operation):
         if linear.types or linear.like:
             y_dots = self(linear, origin, *envelope, *x_dots, *links.tangent(*primals[4:]))
         zeros = [tracing.zero_tangent(y) for y in ys]
-        return results, [*spread(y_dots, call.like, zeros), tracing.zero_tangent(receipt)]
+        return results, [
+            *spread_tangents(y_dots, call.like, zeros, () if call.role else call.constant_like),
+            tracing.zero_tangent(status),
+        ]
 
     def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
         # Cotangents retrace the messages: peers and tags swap places.
@@ -110,6 +138,8 @@ class _Transfer(Operation):
             zero_cotangent=all(map(is_zero, sent)),
             types=inexact(call.like, call.like),
             like=inexact(call.types, call.types),
+            constant=call.constant_like,
+            constant_like=call.constant,
             object=0,
         )
         dest, tag, source, recvtag = swapped(operands)

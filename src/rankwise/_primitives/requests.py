@@ -15,12 +15,20 @@ from jax.interpreters import ad
 from rankwise._core import native
 from rankwise._core.native import Kind
 from rankwise._jax import tracing
-from rankwise._primitives import wire
+from rankwise._primitives import constant_leaves, wire
 from rankwise._primitives.base import Links, Operation, is_zero
 from rankwise._primitives.call import Call, Origin
 from rankwise._primitives.collectives import nonlinear_tangent
 from rankwise._primitives.lowering import call_core
-from rankwise._primitives.messages import NO_PEER, avals, batch_envelope, inexact, spread, swapped
+from rankwise._primitives.messages import (
+    NO_PEER,
+    avals,
+    batch_envelope,
+    inexact,
+    spread,
+    spread_tangents,
+    swapped,
+)
 
 
 def _linear(call: Call) -> Call:
@@ -56,17 +64,24 @@ class _Start(Operation):
         return [ShapedArray((*call.batch, 4), np.dtype(np.float32))]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
-        kind, leaves = _wire_kind(call), operands[4:]
+        kind, leaves = _wire_kind(call), constant_leaves.append(call, operands[4:])
+        types = constant_leaves.on_wire(call, call.types)
         _, handle = call_core(
             call,
             origin,
-            wire.pack(leaves, call.types[: len(leaves)], call.batch, kind),
-            (wire.layout(call.types, call.batch, kind)[0], (0,)),
+            wire.pack(leaves, types[: len(leaves)], call.batch, kind),
+            (wire.layout(types, call.batch, kind)[0], (0,)),
             control=jnp.stack(operands[:4], axis=-1),
             control_result=(np.float32, (*call.batch, 4)),
-            row=wire.row_bytes(call.types, kind),
+            row=wire.row_bytes(types, kind),
         )
         return [handle]
+
+    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+        if call.kind == Kind.ISEND:
+            return call._replace(constant=inexact(list(map(is_zero, tangents[4:])), call.types))
+        # For an irecv it is the wait that counts.
+        return call._replace(constant=anchored if call.kind == Kind.IALLREDUCE else ())
 
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
         linear = _linear(call)
@@ -117,12 +132,12 @@ class _Wait(Operation):
         return () if call.kind == Kind.ISEND else call.types
 
     def results(self, call: Call, *_: Any) -> list[Any]:
-        receipt = ShapedArray((*call.batch, 2), np.dtype(np.int32))
-        return [*avals(self._types(call), call.batch), receipt]
+        status = ShapedArray((*call.batch, 2), np.dtype(np.int32))
+        return [*avals(self._types(call), call.batch), status]
 
     def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
-        kind, types = _wire_kind(call), self._types(call)
-        arrived, receipt = call_core(
+        kind, types = _wire_kind(call), constant_leaves.on_wire(call, self._types(call))
+        arrived, status = call_core(
             call._replace(kind=Kind.WAIT, name=f"wait for {call.name}"),
             origin,
             jnp.zeros(0, np.uint8),
@@ -130,7 +145,13 @@ class _Wait(Operation):
             control=operands[4],
             control_result=(np.int32, (*call.batch, 2)),
         )
-        return [*wire.unpack(arrived, types, call.batch, kind), receipt]
+        leaves = wire.unpack(arrived, types, call.batch, kind)
+        own = self._types(call)
+        return [*constant_leaves.remove(call, origin, leaves, own, call.constant), status]
+
+    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+        of_message = anchored and call.kind == Kind.IRECV
+        return call._replace(constant=inexact(anchored, call.types) if of_message else anchored)
 
     def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
         results = self(call, origin, *primals, *links.primal)
@@ -146,7 +167,9 @@ class _Wait(Operation):
         envelope[0], envelope[2] = (jnp.where(has_tangent, peer, NO_PEER) for peer in envelope[::2])
         handle_dot = ad.instantiate_zeros(tangents[4])
         y_dots = self(_linear(call), origin, *envelope, handle_dot, *links.tangent(handle))
-        return results, [*spread(y_dots, self._types(call), zeros[:-1]), zeros[-1]]
+        constant = call.constant if call.kind == Kind.IRECV and not call.role else ()
+        y_dots = spread_tangents(y_dots, self._types(call), zeros[:-1], constant)
+        return results, [*y_dots, zeros[-1]]
 
     def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
         sent = inexact(cts[:-1], self._types(call))

@@ -4,7 +4,9 @@ import jax
 import numpy as np
 import pytest
 from call_table import TABLE
+from jax import lax
 from jax.experimental import topologies
+from transformations import composed, first_order
 
 import rankwise as rw
 
@@ -25,20 +27,38 @@ gpu_device_info {
 """
 
 
+def in_slices(f, stack):
+    """XLA would fuse a slice before a call, or an update after it, into the call."""
+
+    def stored(stack):
+        return stack.at[0].set(f(stack[-2]))
+
+    def in_loop(stack):
+        return lax.fori_loop(0, 2, lambda i, stack: stack.at[i].set(f(stack[i + 1])), stack)
+
+    shapes = stored, in_loop, lambda stack: lax.map(f, stack)
+    return [jax.value_and_grad(lambda stack: shape(stack).sum() ** 2)(stack) for shape in shapes]
+
+
 def main():
+    """Compiling does not communicate, so the ranks share the rows out."""
     jax.devices()  # Loads the plugin.
-    device = topologies.get_topology_desc("", "cuda", target_config=GPU, topology="1x1x1").devices[
-        0
-    ]
-    x = jax.ShapeDtypeStruct((1, 2), np.float32, sharding=jax.sharding.SingleDeviceSharding(device))
-    with pytest.raises(
-        jax.errors.JaxRuntimeError, match="no_handler"
-    ):  # So a handler is looked up.
+    topology = topologies.get_topology_desc("", "cuda", target_config=GPU, topology="1x1x1")
+    on_gpu = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    x = jax.ShapeDtypeStruct((rw.size(), 2), np.float32, sharding=on_gpu)
+    stack = jax.ShapeDtypeStruct((3, *x.shape), np.float32, sharding=on_gpu)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_handler"):  # So one is looked up.
         jax.jit(jax.ffi.ffi_call("no_handler", x)).lower(x).compile()
-    for name, row in TABLE.items():
-        # The result is unused, and the calls have to stay all the same.
-        lowered = rw.jit(lambda x: (row.call(x), None)[1], keep_unused=True).lower(x)
+    for name in list(TABLE)[rw.rank() :: rw.size()]:
+        f = TABLE[name].call
+
+        def everything(x, w, stack):
+            f(x)  # Its result is unused, and it has to stay all the same.
+            return first_order(f, x, w), composed(f, x, w), in_slices(f, stack)
+
+        lowered = rw.jit(everything).lower(x, x, stack)
+        assert 'custom_call_target="rankwise"' in lowered.compile().as_text(), name
+        lowered = rw.jit(lambda x: (f(x), None)[1], keep_unused=True).lower(x)
         calls = lowered.compile().as_text().count('custom_call_target="rankwise"')
-        assert calls == lowered.as_text().count("@rankwise("), name
-        assert calls > 0 or name == "halo_exchange"  # One rank has no neighbours.
+        assert calls == lowered.as_text().count("@rankwise(") > 0, name
         print(name)

@@ -14,6 +14,11 @@ from rankwise._jax.effects import ORDER
 from rankwise._jax.patch import Patch, Refusal, private
 
 
+def save_nothing(*_: Any, **__: Any) -> bool:
+    """A policy that asks for the usual implementation too, since only that can be transposed."""
+    return False
+
+
 def _needed() -> bool:
     def checkpointed(x: jax.Array) -> jax.Array:
         return jax.checkpoint(lambda _: probe.recv())(x)
@@ -30,7 +35,7 @@ def _install() -> None:
     plain, remat_p = traced.__call__, primitives.remat_p
 
     def call(self: Any, *args: Any) -> Any:
-        if ORDER not in self.jaxpr.effects:
+        if ORDER not in self.jaxpr.effects and self.policy is not save_nothing:
             return plain(self, *args)
         return remat_p.bind(
             *args,
