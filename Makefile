@@ -33,10 +33,12 @@ install: $(INSTALLED)
 
 # Editable: a change to the package's Python needs no new installation.
 $(INSTALLED): $(SOURCES) | $(VENV)/bin/pip
-	"$(VENV)/bin/pip" install --editable ".[dev$(MPI:%=,%)]" $(PIP_ARGS)
-	touch "$@"
+	@echo "Building rankwise and installing it with JAX into $(VENV). That takes about a minute."
+	@"$(VENV)/bin/pip" install --quiet --disable-pip-version-check --editable ".[dev$(MPI:%=,%)]" $(PIP_ARGS)
+	@touch "$@"
 
 $(VENV)/bin/pip:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "rankwise needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
-	"$(PYTHON)" -m venv "$(VENV)"
+	@echo "Making the environment $(VENV)."
+	@"$(PYTHON)" -m venv "$(VENV)"

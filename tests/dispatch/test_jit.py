@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gmap_cases import EIGHT_DEVICES
 from jobs import run_job
-from ranks_data import ASYNCHRONOUS, assert_same, everyones, own
+from ranks_data import assert_same, everyones, own
 
 import rankwise as rw
 
-TWO = pytest.mark.ranks(2, env=ASYNCHRONOUS)
-DEVICES = pytest.mark.ranks(2, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=8"})
+TWO = pytest.mark.ranks(2)
+DEVICES = pytest.mark.ranks(2, env=EIGHT_DEVICES)
 
 
 @TWO

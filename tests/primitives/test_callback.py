@@ -12,7 +12,7 @@ import rankwise as rw
 ENV = {
     "_RANKWISE_CALLBACK": "1",
     "JAX_PLATFORMS": "cpu",
-    "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+    "JAX_NUM_CPU_DEVICES": "2",
 }
 pytestmark = pytest.mark.ranks(2, env=ENV, timeout=300)
 either_jit = pytest.mark.parametrize("jit", [jax.jit, rw.jit], ids=["jax.jit", "rw.jit"])

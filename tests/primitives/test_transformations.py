@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from call_table import TABLE
-from jobs import TRANSPORTS
+from jobs import OPTIMISED, SYNCHRONOUS, TRANSPORTS
 from ranks_data import assert_same, own
 from transformations import compare, composed, first_order, inputs
 
@@ -70,6 +70,22 @@ def test_adjoint_identity():
 
 @pytest.mark.ranks(1, 3, env={"RANKWISE_SHM": "0"})
 def test_every_call_and_its_derivative_through_mpi():
+    every_call_and_its_derivative()
+
+
+@pytest.mark.ranks(2, env={**OPTIMISED, **SYNCHRONOUS})
+def test_every_call_and_its_derivative_with_the_optimiser_on():
+    every_call_and_its_derivative()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, env={**OPTIMISED, **SYNCHRONOUS})
+@pytest.mark.parametrize("name", ["allreduce", "alltoall", "halo_exchange", "isend and irecv"])
+def test_transformations_with_the_optimiser_on(name):
+    compare(first_order, name, rw.jit)
+
+
+def every_call_and_its_derivative():
     def all_of(side):
         return jax.jit(
             lambda x, w: {

@@ -7,7 +7,7 @@ from jax import lax
 
 from rankwise import gmap
 
-EIGHT_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
+EIGHT_DEVICES = {"JAX_NUM_CPU_DEVICES": "8"}
 BASE_SCHEDULES = [
     [("sequential", None)],
     [("vectorized", None)],

@@ -17,6 +17,10 @@ SUPPORT = Path(__file__).parent
 
 # For `@pytest.mark.ranks(2, env=TRANSPORTS)`: shared memory, and the MPI library alone.
 TRANSPORTS = [{}, {"RANKWISE_SHM": "0"}]
+# Each program runs in the calling thread, as on a rank with one core.
+SYNCHRONOUS = {"PJRT_NPROC": "1"}
+# XLA as users have it.
+OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 
 
 class Job(NamedTuple):
@@ -31,7 +35,7 @@ def started(command, env=None, **options):
 
     `env` is added to this process's environment, and a value of `None` removes a variable.
     """
-    variables = {**mpiexec.environment_for_child(), **(env or {})}
+    variables = {**mpiexec.environment_for_child(without=["PJRT_NPROC"]), **(env or {})}
     with subprocess.Popen(
         list(map(str, command)),
         env={name: str(value) for name, value in variables.items() if value is not None},

@@ -81,7 +81,8 @@ def _callable_form(function, ways):
 
         try:
             with warnings.catch_warnings(action="error"):
-                if jax.eval_shape(jax.vmap(call), np.zeros((3, 3, 3), np.float32)):
+                xs = np.zeros((3, 3, 3), np.float32)
+                if jax.eval_shape(call, xs[0]) and jax.eval_shape(jax.vmap(call), xs):
                     return call
         except Exception:
             continue
