@@ -30,24 +30,36 @@ PUBLIC = dict(public(rw, "rw"))
 NOTHING = (None, "None")
 
 
+def compiles_much(member):
+    """Transforms, solvers and the rest of the work on a grid."""
+    return getattr(member, "fget", member).__module__.startswith(
+        ("rankwise._fields", "rankwise.linalg")
+    )
+
+
 @pytest.mark.ranks(2)
-def test_examples_give_what_they_show():
+@pytest.mark.parametrize(
+    "costly", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["calls", "fields"]
+)
+def test_examples_give_what_they_show(costly):
     runner, report = doctest.DocTestRunner(), []
     for name, member in PUBLIC.items():
+        if compiles_much(member) != costly:
+            continue
         names = {"jax": jax, "jnp": jnp, "rw": rw}
         test = doctest.DocTestParser().get_doctest(member.__doc__ or "", names, name, None, None)
         runner.run(test, out=report.append)
-    assert not runner.failures, "".join(report)
+    assert runner.tries and not runner.failures, "".join(report)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_is_complete(name):
     member = PUBLIC[name]
-    text = member.__doc__ or ""
+    text = inspect.cleandoc(member.__doc__ or "")
     assert doctest.DocTestParser().get_examples(text), "It has no >>> example."
     if isinstance(member, property) or name == "rw.Request":  # No user constructs a request.
         return
     if inspect.isfunction(member) and inspect.signature(member).return_annotation not in NOTHING:
-        assert re.search(r"^ +Returns:$", text, re.M), "It does not say what it returns."
+        assert re.search(r"^Returns:$", text, re.M), "It does not say what it returns."
     for argument in inspect.signature(member).parameters.keys() - {"self"}:
         assert re.search(rf"^ +\**(\w+, )*{argument}(, \w+)*: ", text, re.M), argument
