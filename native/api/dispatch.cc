@@ -5,6 +5,7 @@
 #include "collectives/collectives.h"
 #include "memory/device.h"
 #include "mpi/reductions.h"
+#include "p2p/dtype_check.h"
 #include "p2p/requests.h"
 #include "p2p/sendrecv.h"
 
@@ -16,7 +17,9 @@ std::atomic<bool> logging{false};
 
 // Whether data on a GPU has to pass through host memory.
 bool needs_staging(const Communicator& comm, const CallHeader& call) {
-  if (call.kind == Kind::kSendrecv) return comm.has_mpi && !device_settings.aware;
+  if (call.kind == Kind::kSendrecv) {
+    return (comm.has_mpi && !device_settings.aware) || dtype_check::applies(comm, call);
+  }
   if (has(call.kind, kRequest) || comm.size == 1) return false;
   return !comm.cuda_aware || !takes_device_pointers(call);
 }

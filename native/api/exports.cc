@@ -1,13 +1,10 @@
 // What Python calls through ctypes. A function that can fail returns null or the error's text.
 #include "api/exports.h"
 
-#include <unistd.h>
-
-#include <cstdio>
-#include <cstdlib>
-
 #include "api/dispatch.h"
 #include "memory/device.h"
+#include "p2p/dtype_check.h"
+#include "p2p/loopback.h"
 #include "p2p/messages.h"
 #include "p2p/requests.h"
 
@@ -56,17 +53,22 @@ RANKWISE_EXPORT void rw_set_device(int64_t expected, int64_t aware, int64_t piec
 RANKWISE_EXPORT void rw_set_object(int64_t number, void* address) { set_object(number, address); }
 
 RANKWISE_EXPORT const char* rw_add_comm(int64_t slot, int64_t rank, int64_t size, int64_t has_mpi,
-                                        int64_t owned, Handle handle) {
+                                        int64_t owned, int64_t check, Handle handle) {
   return attempt([&] {
-    add_comm(slot, static_cast<int>(rank), static_cast<int>(size), has_mpi, owned, handle);
+    add_comm(slot, static_cast<int>(rank), static_cast<int>(size), has_mpi, owned, check, handle);
   });
 }
 
 RANKWISE_EXPORT void rw_on_set_up(SetUpHook hook) { set_up_hook = hook; }
 
 RANKWISE_EXPORT const char* rw_remove_comm(int64_t slot) {
-  return attempt([&] { remove_comm(slot); });
+  return attempt([&] {
+    dtype_check::discard(comm_at(slot), slot);
+    remove_comm(slot);
+  });
 }
+
+RANKWISE_EXPORT void rw_forget_comms() { forget_comms(); }
 
 // `fields` is a `CallHeader` followed by its list, and `spans` are the four buffers of a `Frame`.
 RANKWISE_EXPORT const char* rw_execute(const int64_t* fields, int64_t length, const Span* spans) {
@@ -104,12 +106,11 @@ RANKWISE_EXPORT const DerivativeCounts* rw_read_derivative_counts(size_t* length
   return table<DerivativeCounts>(length, [](auto& rows) { rows.push_back(derivative_counts()); });
 }
 
-RANKWISE_EXPORT void rw_abandon_requests() { abandon_requests(); }
-
-// Python's exit handlers cannot set the status. This does, after Python has closed its files.
-RANKWISE_EXPORT void rw_fail_at_exit() {
-  std::atexit([] {
-    std::fflush(nullptr);
-    _exit(1);
+RANKWISE_EXPORT const UnexpectedMessage* rw_read_unexpected(size_t* length, int64_t slot) {
+  return table<UnexpectedMessage>(length, [&](auto& rows) {
+    const Communicator& comm = comm_at(slot);
+    comm.has_mpi ? read_unexpected(comm, rows) : loopback::read_unexpected(slot, rows);
   });
 }
+
+RANKWISE_EXPORT void rw_abandon_requests() { abandon_requests(); }

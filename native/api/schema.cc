@@ -2,6 +2,7 @@
 #include <string>
 
 #include "api/exports.h"
+#include "p2p/dtype_check.h"
 #include "p2p/messages.h"
 #include "p2p/requests.h"
 
@@ -47,10 +48,12 @@ std::string describe() {
   RANKWISE_TRAITS(X)
   RANKWISE_FLAGS(X)
   RANKWISE_SPECIAL_PEERS(X)
+  X(DtypesBytes, sizeof(dtype_check::Dtypes))
   X(HistoryLength, History::kLength)
 #undef X
+  schema.add("messages", "NoMoreComms", kNoMoreComms);
   schema.add_records<CallHeader, Abi, CommState, HistoryEntry, ThreadSnapshot, OpenRequest,
-                     DerivativeCounts, Envelope>();
+                     DerivativeCounts, UnexpectedMessage, Envelope>();
   return schema.text;
 }
 

@@ -71,6 +71,58 @@ void cut(std::vector<Part>& parts, size_t piece) {
   for (Part& part : parts) part.span.bytes = std::min(part.span.bytes, piece);
 }
 
+// Carries out a plan with `local_sizes`. A receive is posted only once a probe has shown that its
+// message fits, because Open MPI would write a longer one past the buffer. A part stays one
+// message, whose tag is its lane.
+void exchange_with_probes(Communicator& comm) {
+  constexpr Handle kUnmatched = 0, kRefused = -1;  // No MPI has such requests.
+  const Plan& plan = comm.plan;
+  const size_t receives = plan.receives.size();
+  std::vector<Handle>& requests = comm.requests;
+  requests.assign(receives, kUnmatched);
+  for (const Part& part : plan.sends) {
+    fetch(part.span);
+    requests.push_back(
+        post_send(part.span, Type::kByte, part.peer, part.lane, comm.collective_comm));
+  }
+
+  const Part* wrong = nullptr;
+  size_t wrong_bytes = 0, matched = 0;
+  MpiStatus status;
+  for (Backoff backoff; matched < receives;) {
+    for (size_t index = 0; index < receives; ++index) {
+      if (requests[index] != kUnmatched) continue;
+      const Part& part = plan.receives[index];
+      int found = 0;
+      Handle message = 0;
+      mpi.Improbe(part.peer, part.lane, comm.collective_comm, &found, &message, &status);
+      if (!found) continue;
+      ++matched;
+      size_t bytes = mpi.bytes_of(status);
+      TypedCount typed(Type::kByte, bytes);
+      if (bytes == part.span.bytes) {
+        mpi.Imrecv(part.span.data, typed.count, typed.type, &message, &requests[index]);
+        continue;
+      }
+      Buffer sink(bytes);  // Lets the sender finish.
+      mpi.Mrecv(sink.span().data, typed.count, typed.type, &message, &status);
+      requests[index] = kRefused;
+      wrong = &part;
+      wrong_bytes = bytes;
+    }
+    if (matched < receives) backoff.pause();
+  }
+
+  int error = 0;
+  for (size_t index = 0; index < requests.size(); ++index) {
+    if (requests[index] == kRefused) continue;
+    if (int code = complete(requests[index], status)) error = code;
+    if (index < receives) deliver(plan.receives[index].span);
+  }
+  if (wrong != nullptr) fail_on_part(*wrong, std::to_string(wrong_bytes));
+  if (error != 0) fail_in_mpi("MPI_Test", error);
+}
+
 }  // namespace
 
 void compare(Communicator& comm, int64_t digest) {
@@ -183,26 +235,22 @@ bool try_builtin(Communicator& comm, const Frame& frame) {
 
 void exchange(Communicator& comm) {
   Plan& plan = comm.plan;
-  // A part whose size the receiver has to verify stays one message.
-  if (comm.piece != SIZE_MAX && !comm.cuda_aware && !plan.local_sizes) {
+  if (plan.local_sizes) return exchange_with_probes(comm);
+  if (comm.piece != SIZE_MAX && !comm.cuda_aware) {
     cut(plan.sends, comm.piece);
     cut(plan.receives, comm.piece);
   }
-  // Only `local_sizes` plans send more than one lane to a peer, and they have few.
-  auto tag = [&](const Part& part) { return plan.local_sizes ? part.lane : 0; };
-  auto travels = [&](const Part& part) { return plan.local_sizes || part.span.bytes != 0; };
   std::vector<Handle>& requests = comm.requests;
   requests.clear();
   for (const Part& part : plan.receives) {
-    if (!travels(part)) continue;
-    requests.push_back(
-        post_receive(part.span, Type::kByte, part.peer, tag(part), comm.collective_comm));
+    if (part.span.bytes == 0) continue;
+    requests.push_back(post_receive(part.span, Type::kByte, part.peer, 0, comm.collective_comm));
   }
   for (const Part& part : plan.sends) {
-    if (!travels(part)) continue;
+    if (part.span.bytes == 0) continue;
     fetch(part.span);
     auto post = [&](int peer) {
-      requests.push_back(post_send(part.span, Type::kByte, peer, tag(part), comm.collective_comm));
+      requests.push_back(post_send(part.span, Type::kByte, peer, 0, comm.collective_comm));
     };
     if (!plan.to_everyone) post(part.peer);
     for (int peer = 0; plan.to_everyone && peer < comm.size; ++peer) {
@@ -218,7 +266,7 @@ void exchange(Communicator& comm) {
   auto request = requests.begin();
   MpiStatus status;
   for (const Part& part : plan.receives) {
-    if (!travels(part)) continue;
+    if (part.span.bytes == 0) continue;
     int code = complete(*request++, status);
     if (is_truncation(code) || (code == 0 && mpi.bytes_of(status) != part.span.bytes)) {
       wrong = &part;

@@ -28,6 +28,21 @@ Handle duplicate(Handle comm) {
   return copy;
 }
 
+// All of them or none.
+std::vector<Handle> duplicates(Handle comm, size_t count, ThreadState& thread) {
+  std::vector<Handle> copies;
+  try {
+    thread.enter(Phase::kSetUp);
+    copies.push_back(duplicate(comm));
+    thread.enter(Phase::kRunning);
+    while (copies.size() < count) copies.push_back(duplicate(copies[0]));
+  } catch (const MpiFailure& failure) {
+    for (Handle& copy : copies) mpi.Comm_free.raw(&copy);
+    fail(kNoMoreComms, "\n", failure.what());
+  }
+  return copies;
+}
+
 bool on_all_ranks(bool holds, Handle comm) {
   int value = holds;
   Handle request = 0;
@@ -45,16 +60,15 @@ int64_t random_id() {
 
 void Communicator::set_up(ThreadState& thread) {
   if (has_mpi) {
-    thread.enter(Phase::kSetUp);
-    collective_comm = duplicate(p2p_comm);
-    thread.enter(Phase::kRunning);
-    control_comm = duplicate(collective_comm);
-    if (owned) p2p_comm = duplicate(collective_comm);
+    std::vector<Handle> copies = duplicates(p2p_comm, owned ? 3 : 2, thread);
+    collective_comm = copies[0];
+    control_comm = copies[1];
+    if (owned) p2p_comm = copies[2];
 
     struct RankConfig {
       int64_t id, node, shm, check;
       DeviceSettings device;
-    } own{random_id(), mpi.node, mpi.shm, mpi.check, device_settings};
+    } own{random_id(), mpi.node, mpi.shm, check, device_settings};
     std::vector<RankConfig> configs(size);
     Handle request = 0, bytes = mpi.type(Type::kByte);
     mpi.Iallgather(&own, sizeof own, bytes, configs.data(), sizeof own, bytes, control_comm,
@@ -91,7 +105,8 @@ void Communicator::set_up(ThreadState& thread) {
 }
 
 // Python calls this and the next under a lock.
-void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle handle) {
+void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, bool check,
+              Handle handle) {
   if (slot >= kPage * kPages) fail("a process can make ", kPage * kPages, " communicators in all.");
   if (entry(slot) == nullptr) pages[slot / kPage] = new std::atomic<Communicator*>[kPage]();
   auto* comm = new Communicator;
@@ -99,19 +114,32 @@ void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle
   comm->size = size;
   comm->has_mpi = has_mpi;
   comm->owned = owned;
+  comm->check = check;
   comm->p2p_comm = handle;
   *entry(slot) = comm;
 }
 
 void remove_comm(int64_t slot) {
   Communicator* comm = entry(slot)->exchange(nullptr);
-  if (comm == nullptr) return;
+  if (comm == nullptr || (Backoff::suspending && in_use(slot))) return;
   for (Backoff backoff; in_use(slot);) backoff.pause();
   if (comm->has_mpi && comm->ready) {
     mpi.Comm_free(&comm->collective_comm);
     mpi.Comm_free(&comm->control_comm);
   }
   delete comm;
+}
+
+void forget_comms() {
+  for (int64_t page = 0; page < kPages && pages[page] != nullptr; ++page) pages[page] = nullptr;
+}
+
+std::vector<Communicator*> live_comms() {
+  std::vector<Communicator*> comms;
+  for (int64_t slot = 0; entry(slot) != nullptr; ++slot) {
+    if (Communicator* comm = *entry(slot)) comms.push_back(comm);
+  }
+  return comms;
 }
 
 Communicator& comm_at(int64_t slot) {

@@ -8,6 +8,12 @@
 
 namespace rankwise {
 
+// Python has the same to say when MPI_Comm_split fails.
+constexpr const char* kNoMoreComms =
+    "MPI cannot make another communicator, most likely because too many are alive: MPICH allows "
+    "about 2,000, and each rw.Comm takes three. Reuse communicators, or call free() on those that "
+    "are no longer needed; garbage collection does not free them.";
+
 struct Communicator {
   int rank = 0, size = 1;
   bool has_mpi = false;
@@ -18,7 +24,7 @@ struct Communicator {
   Handle control_comm = 0;     // Checks and, if `owned`, derivative messages.
 
   bool ready = false;  // Whether `set_up` has run.
-  bool check = false;
+  bool check = false;  // RANKWISE_CHECK, on any of its ranks.
   // The ranks agree on these two, so they cut and route a call alike wherever each one's data is.
   bool cuda_aware = false;  // All have a GPU and a CUDA-aware MPI, which then carries the data.
   size_t piece = SIZE_MAX;  // If any has a GPU, MPI is given staged data in pieces of this size.
@@ -47,8 +53,11 @@ RANKWISE_RECORD(CommState, int64_t id, calls, p2p_comm, control_comm, shared_mem
 using SetUpHook = void (*)(Handle);
 inline std::atomic<SetUpHook> set_up_hook{nullptr};
 
-void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, Handle handle);
+void add_comm(int64_t slot, int rank, int size, bool has_mpi, bool owned, bool check,
+              Handle handle);
 void remove_comm(int64_t slot);
+void forget_comms();  // In a forked child, which must not touch its parent's.
+std::vector<Communicator*> live_comms();
 Communicator& comm_at(int64_t slot);
 
 }  // namespace rankwise

@@ -3,6 +3,9 @@
 
 #include <sched.h>
 #include <time.h>
+#include <unistd.h>
+
+#include <atomic>
 
 #include "mpi/library.h"
 
@@ -20,6 +23,8 @@ class Backoff {
 #elif defined(__aarch64__)
       asm volatile("yield");
 #endif
+    } else if (suspending.load(std::memory_order_relaxed)) {
+      for (++suspended;;) ::pause();
     } else if (polls_ < kYields) {
       sched_yield();
     } else {
@@ -29,6 +34,10 @@ class Backoff {
   }
 
   bool spinning() const { return polls_ < kSpins && !mpi.oversubscribed; }
+
+  // Set as MPI ends. A thread that waits then sleeps for the rest of the process's life.
+  static inline std::atomic<bool> suspending{false};
+  static inline std::atomic<size_t> suspended{0};
 
  private:
   static constexpr uint64_t kSpins = 2'000, kYields = 100'000;

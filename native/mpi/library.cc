@@ -33,13 +33,25 @@ void fail_in_mpi(const char* name, int code) {
   char text[8192] = "unknown error";
   int length = 0;
   mpi.Error_string.raw(code, text, &length);
-  fail(name, " failed: ", text);
+  throw MpiFailure(std::string(name) + " failed: " + text);
 }
 
 size_t Library::bytes_of(const MpiStatus& status) const {
   int64_t bytes = 0;
   Get_elements_x(&status, type(Type::kByte), &bytes);
   return bytes;
+}
+
+Handle struct_type(int count, Handle type, size_t offset, int second_count, Handle second_type) {
+  int counts[] = {count, second_count};
+  int64_t offsets[] = {0, static_cast<int64_t>(offset)};
+  alignas(Handle) char members[2 * sizeof(Handle)];
+  std::memcpy(members, &type, mpi.handle_bytes);
+  std::memcpy(members + mpi.handle_bytes, &second_type, mpi.handle_bytes);
+  Handle made = 0;
+  mpi.Type_create_struct(2, counts, offsets, members, &made);
+  mpi.Type_commit(&made);
+  return made;
 }
 
 TypedCount::TypedCount(Type element, size_t bytes) : count(1), type(mpi.type(element)) {
@@ -51,13 +63,9 @@ TypedCount::TypedCount(Type element, size_t bytes) : count(1), type(mpi.type(ele
   size_t limit = mpi.max_count;
   Handle block = 0;
   mpi.Type_contiguous(static_cast<int>(limit), type, &block);
-  int lengths[] = {static_cast<int>(items / limit), static_cast<int>(items % limit)};
-  int64_t offsets[] = {0, static_cast<int64_t>(items / limit * limit * size_of(element))};
-  alignas(Handle) char members[2 * sizeof(Handle)];
-  std::memcpy(members, &block, mpi.handle_bytes);
-  std::memcpy(members + mpi.handle_bytes, &type, mpi.handle_bytes);
-  mpi.Type_create_struct(2, lengths, offsets, members, &type);
-  mpi.Type_commit(&type);
+  type =
+      struct_type(static_cast<int>(items / limit), block, items / limit * limit * size_of(element),
+                  static_cast<int>(items % limit), type);
   mpi.Type_free(&block);
   derived_ = true;
 }

@@ -25,7 +25,8 @@ RANKWISE_RECORD(Abi,
   int64_t max_count;       // The largest count given to MPI. Tests lower it.
   int64_t node;            // The same number on the ranks that share a node.
   int64_t oversubscribed;  // Whether this node has more ranks than cores.
-  int64_t shm, check;      // The settings.
+  int64_t shm;             // The setting.
+  int64_t overruns;        // Whether a message that is too long may be written past its buffer.
 );
 // clang-format on
 
@@ -55,6 +56,7 @@ using Reducer = void(void* in, void* inout, int* count, void* type);
   X(Iallgather, const void*, int, Handle, void*, int, Handle, Handle, Handle*) \
   X(Iallreduce, const void*, void*, int, Handle, Handle, Handle, Handle*) \
   X(Improbe, int, int, Handle, int*, Handle*, MpiStatus*) \
+  X(Imrecv, void*, int, Handle, Handle*, Handle*) \
   X(Iprobe, int, int, Handle, int*, MpiStatus*) \
   X(Irecv, void*, int, Handle, int, int, Handle, Handle*) \
   X(Isend, const void*, int, Handle, int, int, Handle, Handle*) \
@@ -72,6 +74,11 @@ using Reducer = void(void* in, void* inout, int* count, void* type);
   X(Type_create_struct, int, const int*, const int64_t*, const void*, Handle*) \
   X(Type_free, Handle*)
 // clang-format on
+
+// Its text is MPI's own.
+struct MpiFailure : Failure {
+  using Failure::Failure;
+};
 
 [[noreturn]] void fail_in_mpi(const char* name, int code);
 
@@ -93,6 +100,9 @@ extern Library mpi;
 // `module` is the path of mpi4py's extension, which has the library among its dependencies.
 // `types` has MPI's datatype for each `Type`.
 void load_mpi(const char* module, const Abi& abi, const Handle* types);
+
+// A committed datatype of two blocks, of which the second starts at `offset`.
+Handle struct_type(int count, Handle type, size_t offset, int second_count, Handle second_type);
 
 // A count and a datatype for any number of items: a derived type where an int is too small.
 class TypedCount {

@@ -27,7 +27,6 @@ Message message(const CallHeader& call, int tag) {
 }
 
 std::mutex mutex;
-auto& in_flight = *new std::list<std::pair<Handle, Buffer>>;  // Through MPI.
 auto& unexpected = *new std::list<Message>;
 auto& posted = *new std::map<int64_t, Message>;
 auto& matched = *new std::map<int64_t, Message>;
@@ -36,21 +35,8 @@ int64_t last_id = 0;
 }  // namespace
 
 void send(const Communicator& comm, const CallHeader& call, int tag, Span data, Type type) {
+  if (comm.has_mpi) return send_buffered(data, type, comm.rank, tag, comm.comm_for(call));
   std::lock_guard lock(mutex);
-  if (comm.has_mpi) {
-    // Looks at the two oldest only and sends them to the back, so that a call takes constant time.
-    for (int i = 0; i < 2 && !in_flight.empty(); ++i) {
-      int done = 0;
-      MpiStatus status;
-      mpi.Test(&in_flight.front().first, &done, &status);
-      if (done) in_flight.pop_front();
-      if (!done) in_flight.splice(in_flight.end(), in_flight, in_flight.begin());
-    }
-    Buffer held(data);
-    Handle request = post_send(held.span(), type, comm.rank, tag, comm.comm_for(call));
-    in_flight.emplace_back(request, std::move(held));
-    return;
-  }
   Message sent = message(call, tag);
   sent.data = Buffer(data);
   auto match = std::find_if(posted.begin(), posted.end(),
@@ -87,6 +73,14 @@ RecvStatus collect(const CallHeader& call, int64_t id, Span out) {
   if (data.bytes != out.bytes) fail_on_size(call, 0, std::to_string(data.bytes), out.bytes);
   copy_bytes(out.data, data.data, data.bytes);
   return {0, found.mapped().tag};
+}
+
+void read_unexpected(int64_t slot, std::vector<UnexpectedMessage>& messages) {
+  std::lock_guard lock(mutex);
+  for (const Message& sent : unexpected) {
+    if (sent.slot != slot || sent.derivative) continue;
+    messages.push_back({0, sent.tag, static_cast<int64_t>(sent.data.span().bytes)});
+  }
 }
 
 }  // namespace rankwise::loopback

@@ -15,5 +15,6 @@ RecvStatus collect(const CallHeader& call, int64_t id, Span out);
 inline RecvStatus receive(const CallHeader& call, int tag, Span out) {
   return collect(call, post(call, tag), out);
 }
+void read_unexpected(int64_t slot, std::vector<UnexpectedMessage>& messages);
 
 }  // namespace rankwise::loopback

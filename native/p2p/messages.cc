@@ -1,5 +1,10 @@
 #include "p2p/messages.h"
 
+#include <list>
+#include <mutex>
+
+#include "memory/memory.h"
+
 namespace rankwise {
 namespace {
 
@@ -90,6 +95,51 @@ Handle post_receive(Span data, Type type, int source, int tag, Handle comm) {
   Handle request = 0;
   mpi.Irecv(data.data, typed.count, typed.type, mpi_source(source), mpi_tag(tag), comm, &request);
   return request;
+}
+
+void send_buffered(Span data, Type type, int dest, int tag, Handle comm) {
+  static std::mutex mutex;
+  static auto& in_flight = *new std::list<std::pair<Handle, Buffer>>;
+  std::lock_guard lock(mutex);
+  // Tests only the two oldest and moves them to the back, so that a call takes constant time.
+  for (int i = 0; i < 2 && !in_flight.empty(); ++i) {
+    int done = 0;
+    MpiStatus status;
+    mpi.Test(&in_flight.front().first, &done, &status);
+    if (done) in_flight.pop_front();
+    if (!done) in_flight.splice(in_flight.end(), in_flight, in_flight.begin());
+  }
+  Buffer copy(data);
+  Handle request = post_send(copy.span(), type, dest, tag, comm);
+  in_flight.emplace_back(request, std::move(copy));
+}
+
+void read_unexpected(const Communicator& comm, std::vector<UnexpectedMessage>& messages) {
+  int found = 0;
+  MpiStatus status;
+  for (int tries = 0; !found && tries < 4; ++tries) {  // A probe that fails makes progress.
+    mpi.Iprobe(mpi_source(kAnySource), mpi_tag(kAnyTag), comm.p2p_comm, &found, &status);
+  }
+  if (!found) return;
+  auto bytes = static_cast<int64_t>(mpi.bytes_of(status));
+  messages.push_back({mpi.source_of(status), mpi.tag_of(status), bytes});
+}
+
+void discard_unexpected(const Communicator& comm) noexcept try {
+  for (;;) {
+    int found = 0, done = 0;
+    Handle message = 0, request = 0;
+    MpiStatus status;
+    mpi.Improbe(mpi_source(kAnySource), mpi_tag(kAnyTag), comm.p2p_comm, &found, &message, &status);
+    if (!found) return;
+    // The sender may never complete a long message, so its buffer stays, and nothing waits.
+    static auto& sinks = *new std::list<Buffer>;
+    Span sink = sinks.emplace_back(mpi.bytes_of(status)).span();
+    TypedCount typed(Type::kByte, sink.bytes);
+    mpi.Imrecv(sink.data, typed.count, typed.type, &message, &request);
+    mpi.Test(&request, &done, &status);
+  }
+} catch (const std::exception&) {  // The process is ending, and has been warned.
 }
 
 RecvStatus status_of_no_peer(const Communicator& comm) {

@@ -39,6 +39,8 @@ inline int mpi_tag(int tag) { return tag == kAnyTag ? static_cast<int>(mpi.any_t
 
 Handle post_send(Span data, Type type, int dest, int tag, Handle comm);
 Handle post_receive(Span data, Type type, int source, int tag, Handle comm);
+// Sends a copy, and does not wait.
+void send_buffered(Span data, Type type, int dest, int tag, Handle comm);
 RecvStatus status_of_no_peer(const Communicator& comm);
 
 bool is_truncation(int code);
@@ -49,6 +51,12 @@ std::string received_size(int code, const MpiStatus& status, size_t room);
 
 // Shows the monitor which message this thread waits for.
 void publish_wait(ThreadState& thread, bool derivative, Envelope unmatched);
+
+// A message that has arrived, and that no receive has matched. MPI shows only the first.
+RANKWISE_RECORD(UnexpectedMessage, int64_t source, tag, bytes;);
+void read_unexpected(const Communicator& comm, std::vector<UnexpectedMessage>& messages);
+// Receives them all, or else MPICH would refuse to finalise.
+void discard_unexpected(const Communicator& comm) noexcept;
 
 // A derivative message that is never received means that a rank has missed a derivative.
 // The last two fields are those of the last one sent.

@@ -9,8 +9,10 @@
 #include "memory/memory.h"
 #include "mpi/backoff.h"
 #include "mpi/reductions.h"
+#include "p2p/dtype_check.h"
 #include "p2p/loopback.h"
 #include "p2p/message_order.h"
+#include "p2p/receive_buffer.h"
 
 namespace rankwise {
 namespace {
@@ -26,7 +28,8 @@ constexpr int64_t kExact = 1 << 24;
 struct Operation {
   Envelope envelope{kNoPeer, 0, kNoPeer, 0};
   RecvStatus recv_status{};
-  Buffer buffer;
+  Buffer sent;
+  ReceiveBuffer received;
   Handle request = 0;
   int64_t position = 0;  // For `message_order`.
   bool pending = false, in_mpi = true;
@@ -37,6 +40,7 @@ struct Request {
   int64_t number = 0, digest = 0;  // Of a collective.
   std::vector<Operation> operations;
   Buffer data;  // If the operations have no buffers of their own.
+  dtype_check::Dtypes like;
   std::vector<bool> collected;
   size_t uncollected = 0;
   bool claimed = false;  // By a thread that waits for it.
@@ -78,20 +82,23 @@ void issue(Request request, const Frame& frame) {
 
 void finish_receive(const Communicator& comm, const Request& request, Operation& operation) {
   const CallHeader& call = request.call;
-  Span room = operation.buffer.span();
+  Span room = operation.received.span();
   size_t expected = request.rows_per_operation() * call.row_bytes;
   count_received(comm, call);
   if (!comm.has_mpi) {
     operation.recv_status = loopback::collect(call, operation.request, room.part(0, expected));
-    return;
+  } else {
+    MpiStatus status;
+    int code = complete(operation.request, status);
+    if (code != 0 && !is_truncation(code)) fail_in_mpi("MPI_Irecv", code);
+    operation.recv_status = {mpi.source_of(status), mpi.tag_of(status)};
+    if (code != 0 || mpi.bytes_of(status) != expected) {
+      fail_on_size(call, mpi.source_of(status), received_size(code, status, room.bytes), expected);
+    }
   }
-  MpiStatus status;
-  int code = complete(operation.request, status);
-  if (code != 0 && !is_truncation(code)) fail_in_mpi("MPI_Irecv", code);
-  operation.recv_status = {mpi.source_of(status), mpi.tag_of(status)};
-  if (code != 0 || mpi.bytes_of(status) != expected) {
-    fail_on_size(call, operation.recv_status.source, received_size(code, status, room.bytes),
-                 expected);
+  if (dtype_check::applies(comm, call)) {
+    auto [source, tag] = operation.recv_status;
+    dtype_check::verify(comm, call, request.like, source, tag, room.part(0, expected));
   }
 }
 
@@ -131,7 +138,7 @@ void collect(const Request& request, size_t row, Span out, RecvStatus& recv_stat
     const Operation& operation = request.operations[row / request.rows_per_operation()];
     recv_status = operation.recv_status;
     if (operation.envelope.source == kNoPeer) return clear(out);
-    data = operation.buffer.span();
+    data = operation.received.span();
     row %= request.rows_per_operation();
   }
   copy_bytes(out.data, data.data + row * bytes, bytes);
@@ -192,6 +199,7 @@ void start_messages(Communicator& comm, const Frame& frame) {
   Request request = new_request(frame);
   if (request.uncollected == 0) return issue(std::move(request), frame);
   request.operations.resize(envelopes.size());
+  const bool checks = dtype_check::applies(comm, call);
   for (size_t turn = 0; turn < envelopes.size(); ++turn) {
     size_t index = envelopes.index_at(turn);
     Operation& operation = request.operations[index];
@@ -199,20 +207,23 @@ void start_messages(Communicator& comm, const Frame& frame) {
     operation.recv_status = status_of_no_peer(comm);
     operation.in_mpi = comm.has_mpi;
     operation.position = message_order::start(call, e);
-    if (e.dest != kNoPeer) count_sent(comm, call);
+    if (e.dest != kNoPeer) {
+      count_sent(comm, call);
+      if (checks)
+        dtype_check::announce(comm, frame, e.dest, e.tag, envelopes.row_of(frame.in, index));
+    }
     if (e.dest == comm.rank) {
       loopback::send(comm, call, e.tag, envelopes.row_of(frame.in, index), call.type);
     } else if (e.dest != kNoPeer) {
-      operation.buffer = Buffer(envelopes.row_of(frame.in, index));
+      operation.sent = Buffer(envelopes.row_of(frame.in, index));
       operation.request =
-          post_send(operation.buffer.span(), call.type, e.dest, e.tag, comm.comm_for(call));
+          post_send(operation.sent.span(), call.type, e.dest, e.tag, comm.comm_for(call));
       operation.pending = true;
     } else if (e.source != kNoPeer) {
-      // Not every MPI tells the size of a message that overflows, so leave room for a longer one.
-      constexpr size_t kSlack = 64 << 10;
-      operation.buffer = Buffer(2 * request.rows_per_operation() * call.row_bytes + kSlack);
-      operation.request = comm.has_mpi ? post_receive(operation.buffer.span(), call.type, e.source,
-                                                      e.recvtag, comm.comm_for(call))
+      if (checks) request.like = dtype_check::of_like(frame);
+      operation.received = ReceiveBuffer(request.rows_per_operation() * call.row_bytes);
+      operation.request = comm.has_mpi ? operation.received.post(call.type, e.source, e.recvtag,
+                                                                 comm.comm_for(call))
                                        : loopback::post(call, e.recvtag);
       operation.pending = true;
     }

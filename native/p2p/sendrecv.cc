@@ -4,6 +4,7 @@
 
 #include "memory/memory.h"
 #include "mpi/backoff.h"
+#include "p2p/dtype_check.h"
 #include "p2p/loopback.h"
 #include "p2p/message_order.h"
 
@@ -91,6 +92,7 @@ void sendrecv(Communicator& comm, ThreadState& thread, const Frame& frame) {
   for (size_t index = 0; index < envelopes.size(); ++index) {
     message_order::end(call, envelopes[index], message_order::kLast);
   }
+  const bool checks = dtype_check::applies(comm, call);
   Sends sends;
   for (size_t turn = 0; turn < envelopes.size(); ++turn) {
     size_t index = envelopes.index_at(turn);
@@ -98,6 +100,7 @@ void sendrecv(Communicator& comm, ThreadState& thread, const Frame& frame) {
     if (e.dest == kNoPeer) continue;
     Span data = envelopes.row_of(frame.in, index);
     count_sent(comm, call);
+    if (checks) dtype_check::announce(comm, frame, e.dest, e.tag, data);
     if (e.dest == comm.rank) {
       loopback::send(comm, call, e.tag, data, sent_type);
     } else {
@@ -115,6 +118,10 @@ void sendrecv(Communicator& comm, ThreadState& thread, const Frame& frame) {
       if (e.source != kNoPeer) {
         recv_status = receive(comm, thread, call, e, out, sends);
         if (!comm.has_mpi) count_received(comm, call);
+        if (checks) {
+          dtype_check::verify(comm, call, dtype_check::of_like(frame), recv_status.source,
+                              recv_status.tag, out);
+        }
       } else {
         clear(out);
         recv_status = status_of_no_peer(comm);

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rankwise._env import launchers
+from rankwise._env import launchers, parents
 
 if TYPE_CHECKING:
     from rankwise._api import *  # noqa: F403
@@ -32,5 +32,6 @@ def _load() -> None:
 
 # In a job the import is collective. Elsewhere JAX is loaded on first use, so that the command line
 # starts at once, and the pytest plugin leaves a project's conftest free to configure JAX.
-if launchers.in_job():
+parents.leave_parents_job()
+if launchers.in_job() and not parents.worker_of:
     _load()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from rankwise._core import mpi_library, native, sites
 from rankwise._dispatch import tokens
+from rankwise._env import settings
 from rankwise._jax import tracing
 
 if TYPE_CHECKING:
@@ -33,12 +34,19 @@ class Group:
     freed: bool = False
 
 
+IN_WORKER = (
+    "this process is a worker of a rank, such as a data loader's, and cannot communicate. It can "
+    "read rw.rank() and rw.size(); return its data to the rank, and make the call there."
+)
+
+
 # The monitor reads the live groups under this lock, and is told of each one's end.
 lock = threading.RLock()
 groups: dict[int, Group] = {}
 on_release: list[Callable[[Group], None]] = []
 _slots = itertools.count()
 _world: "Comm | None" = None
+in_worker = False
 make_world: list[Callable[[], None]] = []  # If start-up has left that to the first use.
 
 
@@ -55,9 +63,8 @@ def _register(mpi_comm: "MPI.Comm | None", name: str, *, owned: bool) -> Group:
         everyone.Free()
     with lock:
         group = Group(next(_slots), rank, len(members), name, members, mpi_comm is not None, owned)
-        native.check(
-            native.library().rw_add_comm(group.slot, rank, group.size, group.has_mpi, owned, handle)
-        )
+        switches = group.has_mpi, owned, settings.flag("RANKWISE_CHECK", False)
+        native.check(native.library().rw_add_comm(group.slot, rank, group.size, *switches, handle))
         groups[group.slot] = group
     return group
 
@@ -71,6 +78,18 @@ def _release(group: Group) -> None:
     group.freed = True
     tokens.forget(group.slot)
     native.check(native.library().rw_remove_comm(group.slot))
+
+
+def become_worker(rank: int, size: int) -> None:
+    """In a process that a rank has forked or spawned: ranks and sizes stay, and calls fail."""
+    global in_worker, lock, _world
+    in_worker, lock = True, threading.RLock()  # The monitor may have held it at the fork.
+    if _world is None:
+        _world = Comm.__new__(Comm)
+        _world._group = Group(0, rank, size, "the world", tuple(range(size)), True, True)
+        _world._mpi = None
+    groups.clear()
+    native.library().rw_forget_comms()
 
 
 def release_all() -> None:
@@ -132,7 +151,12 @@ class Comm:
     def _start(self, mpi_comm: "MPI.Comm | None", name: str) -> None:
         self._mpi: MPI.Intracomm | None = None
         self._group = _register(mpi_comm, name, owned=True)
-        _synchronise(self._group, "Comm()")  # A first collective call sets the state up.
+        try:
+            _synchronise(self._group, "Comm()")  # A first collective call sets the state up.
+        except RuntimeError:
+            if not native.comm_state(self._group.slot).id:
+                _release(self._group)
+            raise
         if mpi_comm is not None:
             self._mpi = mpi_library.wrap(native.comm_state(self._group.slot).p2p_comm)
             self._mpi.Set_attr(_keyval(), self._group)
@@ -205,7 +229,10 @@ class Comm:
         name = f"the communicator split off at {sites.place(sites.here())}"
         if not group.has_mpi:
             return None if left_out else Comm._make(None, name)
-        part = self.mpi.Split(mpi.UNDEFINED if left_out else chosen, key)
+        try:
+            part = self.mpi.Split(mpi.UNDEFINED if left_out else chosen, key)
+        except mpi.Exception as error:
+            raise RuntimeError(f"rankwise: {native.NO_MORE_COMMS}\n{error}") from None
         if left_out:
             return None
         try:
@@ -302,7 +329,9 @@ def size(*, comm: CommLike = None) -> int:
 
 def _peek(comm: CommLike) -> Group:
     """For a rank and a size, which need no collective step to make the world."""
-    return resolve(mpi_library.loaded().COMM_WORLD if comm is None and _world is None else comm)
+    if comm is None and _world is None:
+        comm = mpi_library.loaded().COMM_WORLD
+    return resolve(comm, local=True)
 
 
 def flush() -> None:
@@ -325,8 +354,10 @@ def flush_own() -> None:
     tokens.flush(all_threads=False)
 
 
-def resolve(comm: CommLike) -> Group:
-    """The group behind a `comm=` argument."""
+def resolve(comm: CommLike, *, local: bool = False) -> Group:
+    """The group behind a `comm=` argument. A `local` caller does not communicate."""
+    if in_worker and not local:  # Before JAX is used, whose compiler hangs in a forked process.
+        raise RuntimeError(f"rankwise: {IN_WORKER}")
     if comm is None:
         comm = world()
     if isinstance(comm, Comm):
@@ -342,6 +373,8 @@ def resolve(comm: CommLike) -> Group:
 
 
 def _join_mpi() -> ModuleType:
+    if in_worker:
+        raise RuntimeError(f"rankwise: {IN_WORKER}")
     mpi = mpi_library.start()
     if text := unnoticed_ranks():
         raise RuntimeError(text)

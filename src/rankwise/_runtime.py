@@ -6,27 +6,34 @@ starts with that or with the first collective call that involves every rank.
 """
 
 import atexit
+import contextlib
+import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+import time
+import warnings
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from rankwise import _comm
 from rankwise._core import gpus, mpi_library, native
+from rankwise._core.native import Phase
 from rankwise._dispatch import executor, tokens
-from rankwise._env import job_files, launchers, roll_call, settings
-from rankwise._monitor import hooks, mismatches, reports, sampler
+from rankwise._env import forks, job_files, launchers, parents, roll_call, settings
+from rankwise._monitor import hooks, mismatches, reports, sampler, threads, unreceived
 from rankwise._monitor.agent import Agent, abort, say
 from rankwise._monitor.coordinator import unfinished_work
 from rankwise._monitor.records import ErrorContext
+from rankwise._monitor.timing import Timing
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 _agent: Agent | None = None
 _process = os.getpid()
+_in_job = False
 
 
 @functools.cache
@@ -37,25 +44,89 @@ def start() -> None:
     settings.seconds("RANKWISE_TIMEOUT", None)
     hooks.install()
     hooks.set_logging(settings.flag("RANKWISE_LOG", False))
-    if launchers.in_job():
-        roll_call.answer()
-        mpi_library.deferred = _for_mpi4jax() and not _all_ranks_import()
+    if parents.worker_of:
+        _comm.become_worker(*parents.worker_of)
+        return
+    if launchers.in_job() or _under_unknown_launcher():
+        _join_job()
+    else:
+        _comm.start_world(None)
+    if _comm.size() == 1 and (sign := launchers.sign_of_other_ranks()) and not parents.found:
+        warnings.warn(
+            f"rankwise: the environment has {sign}, as if this process were one of several, but no "
+            "MPI launcher connects them. It runs as a job of one rank. For one job of several, "
+            "start the program with `rankwise run`, mpiexec or srun.",
+            stacklevel=2,
+        )
+    atexit.register(_finish)
+
+
+def _under_unknown_launcher() -> bool:
+    """Starts MPI if there is a sign of one, since only MPI can tell."""
+    if not launchers.may_be_in_job():
+        return False
+    try:
+        with _notice_if_slow():
+            from mpi4py import MPI  # noqa: F401
+    except (ImportError, RuntimeError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _notice_if_slow() -> Iterator[None]:
+    launch = launchers.launch()
+    size = (launch and launch.size) or 1
+    seconds = Timing.of_job(size, None).warn_after / 4 + size / 50  # A large job starts slowly.
+    text = (
+        f"rankwise: warning: {f'rank {launch.rank}' if launch else 'this rank'} has waited for "
+        f"{seconds:.0f} seconds in `import rankwise`, which is collective. It goes on waiting. "
+        "Import rankwise on every rank, before any of them waits for another.\n"
+    )
+    native.library().rw_schedule_notice(text.encode(), seconds)
+    try:
+        yield
+    finally:
+        native.library().rw_cancel_notice()
+
+
+def _join_job() -> None:
+    global _in_job
+    _in_job = True
+    roll_call.answer()
+    mpi_library.deferred = _for_mpi4jax() and not _all_ranks_import()
+    with _notice_if_slow():
         mpi = mpi_library.start()
         gpus.start(mpi)
         job_files.started()
         executor.dispatch_inline_on_one_core()
-        if mpi_library.deferred and mpi.COMM_WORLD.size > 1:
+        rank, size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+        if mpi_library.deferred and size > 1:
             _comm.make_world.append(_start_world)
             native.library().rw_on_set_up(_monitor_if_all_ranks)
         else:
             _start_world()
-        if mpi.COMM_WORLD.size > 1:
-            sys.excepthook = functools.partial(_end_job, mpi.COMM_WORLD.rank, sys.excepthook)
-        # MPI_Finalize deletes this attribute first, while MPI still works.
-        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), None)
-    else:
-        _comm.start_world(None)
-    atexit.register(_finish)
+    if size > 1:
+        sys.excepthook = functools.partial(_end_job, rank, sys.excepthook)
+    parents.mark_as_rank(rank, size)
+    atexit.register(_suspend_daemons)  # After `_finish`.
+    os.register_at_fork(after_in_child=functools.partial(_after_fork, rank, size))
+    # MPI_Finalize deletes this attribute first, while MPI still works.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), None)
+    # Unless mpi4py calls that once Python has ended. This handler then runs just before.
+    ctypes.pythonapi.Py_AtExit(native.library().rw_before_finalize)
+
+
+def _suspend_daemons() -> None:
+    """One that waits in JAX wakes to look for signals, which aborts a process that is ending."""
+    for thread in threads.daemons_in_jax() if native.thread_states() else ():
+        native.library().rw_suspend_thread(thread.ident)
+
+
+def _after_fork(rank: int, size: int) -> None:
+    forks.watch_exit_status()
+    if size > 1:
+        _comm.become_worker(rank, size)
 
 
 def _for_mpi4jax() -> bool:
@@ -116,17 +187,32 @@ def _end_job(
 
 def _before_finalize(*_: object) -> None:
     _finish()
+    native.library().rw_before_finalize()
     _comm.release_all()
+
+
+def _receive_is_waiting() -> bool:
+    """Whether some thread stays in one receive for a while, as a daemon that listens would."""
+
+    def receives() -> set[native.ThreadSnapshot]:
+        waiting = (state for state in native.thread_states() if state.phase == Phase.MESSAGES)
+        return {state for state in waiting if state.source != native.NO_PEER}
+
+    before = receives()
+    time.sleep(0.2 if before else 0.01)
+    return bool(before & receives())
 
 
 @functools.cache
 def _finish() -> None:
     """Completes this rank's pending calls, waits for the others, and reports what is amiss."""
     if os.getpid() != _process:
+        if _in_job:
+            forks.exit_now()
         return
     failed = False
     try:
-        _comm.flush()
+        tokens.flush(all_threads=True, abandon_daemons=_receive_is_waiting)
         if unseen := tokens.unseen_errors():
             raise RuntimeError(unseen[0])
     except Exception as error:
@@ -139,6 +225,8 @@ def _finish() -> None:
     elif text := unfinished_work({0: sampler.exit_state()}) or _comm.unnoticed_ranks():
         say(text)
         failed = True
+    elif text := unreceived.warning((0, message) for message in unreceived.on_this_rank()):
+        say(text)
     native.library().rw_abandon_requests()
     job_files.finished()
     if failed:

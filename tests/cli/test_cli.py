@@ -176,6 +176,7 @@ def test_a_signal_leaves_no_process(tmp_path, number):
         assert len(tree) >= 5 and not survivors(tree, timeout=0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_leaves_no_process(tmp_path):
     (tmp_path / "job.py").write_text(WAITER)
     keyboard, terminal = pty.openpty()

@@ -64,7 +64,7 @@ def plain_mpiexec(cluster, launcher, task):
 
 
 def checked_survey(job):
-    """The ranks have checked the calls' results. This checks which way the bytes went."""
+    """The ranks have checked their results. This checks which way the bytes went."""
     assert job.status == 0, job.stdout + job.stderr
     reports = json.loads(job.stdout.partition("survey ")[2].splitlines()[0])
     assert [report["host"] for report in reports] == ["alpha", "alpha", "beta"]
@@ -80,7 +80,7 @@ def checked_survey(job):
 
 def test_rankwise_run_places_the_ranks_and_passes_settings_on(cluster):
     env = environment(cluster, RANKWISE_TIMEOUT="150")
-    reports = checked_survey(run_command(rankwise_run(cluster, "survey"), env, SECONDS))
+    reports = checked_survey(run_command(rankwise_run(cluster, "everything"), env, SECONDS))
     assert [report["setting"] for report in reports] == ["150"] * 3
 
 
@@ -111,26 +111,18 @@ def test_the_manuals_slurm_script(cluster, launcher, starter):
     assert [report["setting"] for report in reports] == ["600"] * 3
 
 
-@pytest.mark.parametrize(
-    ("task", "check", "odd_call"),
-    [
-        ("other_dtype", "0", "allreduce(sum) of int32[4]"),
-        ("other_length", "0", "allreduce(sum) of float32[5]"),
-        ("other_length", "1", "allreduce(sum) of float32[5]"),
-    ],
-)
-def test_a_mismatch_between_hosts_is_reported(cluster, launcher, task, check, odd_call):
-    env = environment(cluster, RANKWISE_CHECK=check)
-    job = run_command(rankwise_run(cluster, task), env, SECONDS)
+def test_a_mismatch_between_hosts_is_reported(cluster):
+    job = run_command(rankwise_run(cluster, "mismatches"), environment(cluster), SECONDS)
     assert job.status != 0
-    assert "the ranks disagree" in job.stderr
-    assert re.search(r"ranks 0-1 +allreduce\(sum\) of float32\[4\]", job.stderr), job.stderr
-    assert re.search(rf"rank 2 +{re.escape(odd_call)}", job.stderr), job.stderr
+    rows = r"the ranks disagree.*\n +ranks 0-1 +allreduce\(sum\) of float32\[4\].*\n +rank 2 +"
+    pattern = rows + r"allreduce\(sum\) of (\S+)"
+    assert re.findall(pattern, job.stdout) == ["int32[4]", "float32[6]"], job
+    assert re.findall(pattern, job.stderr) == ["float32[5]"], job
 
 
 @pytest.mark.parametrize("host", ["alpha", "beta"])
 def test_a_cut_link_ends_in_a_report(cluster, host):
-    env = environment(cluster, RANKWISE_TIMEOUT="8")
+    env = environment(cluster, RANKWISE_TIMEOUT="3")
     with started(rankwise_run(cluster, "endless"), env) as job:
         assert select.select([job.stdout], [], [], SECONDS)[0]
         ranks = list(map(int, job.stdout.readline().split()))
@@ -141,6 +133,6 @@ def test_a_cut_link_ends_in_a_report(cluster, host):
         stderr = job.communicate(timeout=60)[1]
     # Only the report of the host that is still connected can arrive.
     heard, lost = ("rank 2", "ranks 0-1") if host == "alpha" else ("ranks 0-1", "rank 2")
-    assert "rankwise: a call has waited for RANKWISE_TIMEOUT=8 seconds" in stderr
+    assert "rankwise: a call has waited for RANKWISE_TIMEOUT=3 seconds" in stderr
     assert re.search(rf"{heard} +allreduce\(max\) of float32\[4\] +cluster_program.py", stderr)
     assert re.search(rf"{lost} .*cannot be reached", stderr)

@@ -1,5 +1,7 @@
 """Calls of many rounds, whose parts begin and end anywhere in a cache line or a piece."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,11 +22,21 @@ LENGTHS = st.builds(
 )
 
 
+@functools.cache
+def _noise():
+    return np.frombuffer(np.random.default_rng(0).bytes(100 * PIECE), np.uint8)
+
+
+def random_bytes(length, seed=0):
+    """A row for each rank."""
+    return _noise()[seed : seed + rw.size() * length].reshape(rw.size(), length)
+
+
 @settings(max_examples=40)
 @given(st.lists(LENGTHS, min_size=9, max_size=9), st.integers(0, 1000))
 def test_parts_of_unequal_length(lengths, seed):
     n, r, capacity = rw.size(), rw.rank(), 10 * PIECE
-    counts, rows = np.reshape(lengths, (3, 3))[:n, :n], everyones((capacity,), np.uint8, seed)
+    counts, rows = np.reshape(lengths, (3, 3))[:n, :n], random_bytes(capacity, seed)
     parts = [np.split(rows[source], counts[source].cumsum())[r] for source in range(n)]
     expected = np.concatenate([*parts, np.zeros(capacity, np.uint8)])[:capacity]
     assert_same(rw.alltoallv(own(rows), counts[r], capacity=capacity)[0], expected)
@@ -37,7 +49,7 @@ def test_parts_of_unequal_length(lengths, seed):
 def test_a_ranks_own_part_is_longer_or_shorter_than_those_that_travel(counts, root):
     n, r = rw.size(), rw.rank()
     counts = counts[:n]
-    whole = everyones((sum(counts),), np.uint8)[0]
+    whole = random_bytes(sum(counts))[0]
     part = np.split(whole, np.cumsum(counts))[r]
     assert_same(rw.allgatherv(part, counts), whole)
     assert_same(rw.gatherv(part, counts, root), whole if r == root else whole[:0])
@@ -45,7 +57,7 @@ def test_a_ranks_own_part_is_longer_or_shorter_than_those_that_travel(counts, ro
 
 
 def check_equal_parts(length):
-    n, r, rows = rw.size(), rw.rank(), everyones((length,), np.uint8)
+    n, r, rows = rw.size(), rw.rank(), random_bytes(length)
     total, x = rows.sum(0, np.uint8), jnp.asarray(own(rows))
     blocks = rows[:, : length // n * n].reshape(n, n, -1)
     assert_same(rw.allreduce(x), total)
@@ -67,7 +79,7 @@ def test_equal_parts():
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("rest", [48, pytest.param(1, marks=pytest.mark.slow)])
-def test_results_that_bypass_the_caches_where_they_are_aligned(rest):
+def test_non_temporal_stores_to_results_that_are_aligned_or_not(rest):
     check_equal_parts(32 * PIECE + rest)
 
 

@@ -29,36 +29,35 @@ for name in names:
     ctypes.c_void_p.in_dll(profiler, "real_" + name).value = real.value
 counters = {name: ctypes.c_long.in_dll(profiler, "calls_" + name) for name in names}
 
-import jax, rankwise as rw
+import os, jax, rankwise as rw
+from rankwise._core import mpi_library
 
-@rw.jit
-def laps(x):
-    lap = lambda _, x: rw.allreduce(rw.bcast(rw.allgather(rw.allreduce(x))[0]))
-    return jax.lax.fori_loop(0, 100, lap, x)
-
-laps(1.0).block_until_ready()
-for counter in counters.values():
-    counter.value = 0
-laps(1.0).block_until_ready()
-print(json.dumps({name: counter.value for name, counter in counters.items() if counter.value}))
+counted = []
+for shm, check in ("10", "00", "01"):
+    os.environ.update(RANKWISE_SHM=shm, RANKWISE_CHECK=check)
+    mpi_library.load_into_core(MPI)
+    on = {"comm": rw.Comm(rw.world())}
+    first_half = lambda x: rw.allgather(rw.allreduce(x, **on), **on)[0]
+    lap = lambda _, x: rw.allreduce(rw.bcast(first_half(x), **on), **on)
+    laps = rw.jit(lambda x: jax.lax.fori_loop(0, 100, lap, x))
+    laps(1.0).block_until_ready()
+    for counter in counters.values():
+        counter.value = 0
+    laps(1.0).block_until_ready()
+    counted.append({name: counter.value for name, counter in counters.items() if counter.value})
+print(json.dumps(counted))
 """
 OWN = {"Allgather": 100, "Allreduce": 200, "Bcast": 100}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("env", "expected"),
-    [
-        ({}, {}),
-        ({"RANKWISE_SHM": "0"}, OWN),
-        ({"RANKWISE_SHM": "0", "RANKWISE_CHECK": "1"}, {**OWN, "Iallreduce": 400}),
-    ],
-)
-def test_a_repeating_program_sends_only_its_data(tmp_path, env, expected):
+def test_a_repeating_program_sends_only_its_data(tmp_path):
+    """Through shared memory, through MPI, and through MPI with RANKWISE_CHECK=1."""
     source, profiler = tmp_path / "profiler.cc", tmp_path / "profiler.so"
     source.write_text(PROFILER + "".join(f"COUNT({name})\n" for name in SENDING))
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     subprocess.run([*compiler, "-shared", "-fPIC", source, "-o", profiler], check=True, timeout=120)
-    job = run_job(PROGRAM, 2, env, args=[profiler, *SENDING])
+    job = run_job(PROGRAM, 2, args=[profiler, *SENDING])
     assert job.status == 0, job.stderr
+    expected = [{}, OWN, {**OWN, "Iallreduce": 400}]
     assert list(map(json.loads, job.stdout.splitlines())) == [expected] * 2

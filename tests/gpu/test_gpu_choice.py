@@ -123,6 +123,7 @@ def test_jax_platforms_decides_whether_gpus_are_looked_for(
 
 
 @linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "expected"), [("3", ("02" * 16, "00" * 16)), ("0", ())])
 def test_gpus_are_listed_as_the_driver_shows_them(monkeypatch, count, expected):
     env = {**stand_in.environment(), "STAND_IN_GPUS": count, "CUDA_VISIBLE_DEVICES": "2,0"}
@@ -143,6 +144,7 @@ def test_info_says_how_data_would_travel(plugin, setting, route):
 
 
 @linux_only
+@pytest.mark.slow
 def test_three_ranks_on_two_gpus(plugin):
     """Shows the options with which JAX would make its backend."""
     source = f"""

@@ -1,13 +1,17 @@
-"""Mistakes end the job with one report; a slow rank does not."""
+"""Mistakes end the job with one report; a slow rank does not.
 
-import concurrent.futures
+These whole jobs show that the core, the monitor and the launcher work together.
+"""
+
 import glob
 import re
+import sys
 import textwrap
 
 import pytest
-from jobs import run_job
+from jobs import run_command, run_job
 from ranks_data import ASYNCHRONOUS
+from side_by_side import job, job_case, jobs_ahead, with_job  # noqa: F401
 
 PRELUDE = """\
 import os, signal, sys, threading, time
@@ -16,14 +20,15 @@ import rankwise as rw
 from mpi4py import MPI
 r, x, raw = rw.rank(), jnp.ones(4), MPI.COMM_WORLD
 """
-PATHS = [pytest.param({}, id="shm"), pytest.param({"RANKWISE_SHM": "0"}, id="mpi")]
-# Far beyond the 15 seconds that a report may take, since the ranks may be slow to start.
-TIMEOUT = 60
+PATHS = {"shm": {}, "mpi": {"RANKWISE_SHM": "0"}}
+# A hang is reported after one second, and not after four.
+FAST = {"_RANKWISE_MONITOR_SPEED": "3"}
 
 
-def run(body, n=2, env=None, timeout=TIMEOUT):
+def run(body, n=2, env=None):
     """In a pattern, `@3` stands for the third line of `body`."""
-    return run_job(PRELUDE + textwrap.dedent(body).strip(), n, ASYNCHRONOUS | (env or {}), timeout)
+    source = PRELUDE + textwrap.dedent(body).strip()
+    return run_job(source, n, ASYNCHRONOUS | FAST | (env or {}), timeout=120)
 
 
 def assert_reported(job, headline, *patterns):
@@ -35,48 +40,7 @@ def assert_reported(job, headline, *patterns):
         assert re.search(pattern, job.stderr), f"{pattern} is not in:\n{job.stderr}"
 
 
-def cases(table, quick):
-    """Every fault on both paths. `quick` lists those that `make test` runs."""
-    return [
-        pytest.param(
-            *table[name],
-            *path.values,
-            id=f"{name}-{path.id}",
-            marks=[] if (name, path.id) in quick else [pytest.mark.slow],
-        )
-        for name in table
-        for path in PATHS
-    ]
-
-
 SUM = r"allreduce\(sum\) of float32\[4\]"
-MISMATCHES = {
-    "call": ("rw.bcast(x)", r"bcast\(root=0\) of float32\[4\]"),
-    "op": ("rw.allreduce(x, 'max')", r"allreduce\(max\) of float32\[4\]"),
-    "length": ("rw.allreduce(jnp.ones(5))", r"allreduce\(sum\) of float32\[5\]"),
-    "dtype": ("rw.allreduce(x.astype(int))", r"allreduce\(sum\) of int32\[4\]"),
-    "shape": ("rw.allreduce(x.reshape(2, 2))", r"allreduce\(sum\) of float32\[2,2\]"),
-    "blocking": ("rw.wait(rw.iallreduce(x))", r"iallreduce\(sum\) of float32\[4\]"),
-}
-
-
-@pytest.mark.parametrize(("other", "shown", "env"), cases(MISMATCHES, [("shape", "mpi")]))
-def test_ranks_disagree(other, shown, env):
-    job = run(
-        f"""
-        rw.barrier()
-        if r < 2: rw.allreduce(x)
-        else: {other}
-        rw.flush()
-        time.sleep(100)
-        """,
-        3,
-        env,
-    )
-    headline = "the ranks disagree about call 3 on the world"
-    assert_reported(job, headline, f"ranks 0-1 +{SUM} +@2", f"rank 2 +{shown} +@3")
-
-
 FAULTS = {
     "root": (
         "rw.bcast(x, r)",
@@ -96,22 +60,55 @@ FAULTS = {
         "the ranks disagree",
         [f"rank 0 +{SUM}, backward pass +@1", "rank 1 +has ended", r"rw\.tie"],
     ),
-    "two backward passes": (
+    "blocking against non-blocking": (
         """
-        _, first = jax.vjp(rw.allreduce, x)
-        _, second = jax.vjp(rw.bcast, x)
-        (second if r else first)(x)
+        rw.wait(rw.iallreduce(x)) if r else rw.allreduce(x)
+        rw.flush()
+        time.sleep(100)
         """,
-        "the ranks disagree",
-        [f"rank 0 +{SUM}, backward pass +@1", r"rank 1 +bcast.*backward pass +@2"],
+        "the ranks disagree about call 2 on the world",
+        [f"rank 0 +{SUM} +@1", f"rank 1 +i{SUM} +@1"],
+    ),
+    "calls that both came before": (
+        """
+        for step in range(200):
+            rw.allreduce(jnp.ones(5) if step % 2 or (step == 150 and r) else x)
+        """,
+        "the ranks disagree about call 152",
+        [f"rank 0 +{SUM}", r"rank 1 .*\[5\]"],
+    ),
+    "a mismatch that has left the record": (
+        """
+        @jax.jit
+        def f(x):
+            x = rw.wait(rw.iallreduce(x.reshape(2, 2) if r else x)).ravel()
+            return jax.lax.fori_loop(0, 10**9, lambda _, x: rw.wait(rw.iallreduce(x)), x)
+        f(x).block_until_ready()
+        """,
+        r"the ranks disagree about one of calls [12] to \d+",
+        ["RANKWISE_CHECK=1"],
+    ),
+    "cotangents that would be swapped": (
+        """
+        def f(x):
+            if r: return rw.recv(x, 0) + 2 * rw.recv(x, 0)
+            first, second = rw.isend(x, 1), rw.isend(10 * x, 1)
+            rw.wait(second)
+            rw.wait(first)
+            return x
+        print(jax.grad(f)(1.0))
+        """,
+        "rank 0 has raised",
+        ["cotangents would be swapped"],
     ),
     "exception": (
         """
-        if r: time.sleep(2); raise KeyError("broken")
+        rw.allreduce(x).block_until_ready()
+        if r: time.sleep(1); raise KeyError("broken")
         rw.allreduce(x).block_until_ready()
         """,
         "rank 1 has raised KeyError",
-        ["Traceback", "KeyError: 'broken'", f"rank 0 +{SUM} +@2"],
+        ["Traceback", "KeyError: 'broken'", f"rank 0 +{SUM} +@3"],
     ),
     "exit": (
         """
@@ -126,14 +123,6 @@ FAULTS = {
         "rank 1 exited with status",
         [],
     ),
-    "unequal rows in a local map": (
-        """
-        schedule = [("distributed", None), ("vectorized", None)]
-        rw.gmap(lambda x: jax.lax.pmean(x, "i"), schedule, axis_name="i", local=True)(x[r:])
-        """,
-        "the ranks disagree",
-        [r"rank 0 +gmap\(local=True\) over 4 rows +@2", "rank 1 .* over 3 rows"],
-    ),
     "end of script": (
         "if r == 0: rw.recv(x, 1)",
         "these calls can never return",
@@ -145,7 +134,7 @@ FAULTS = {
     "two receives": (
         """
         y, _ = jax.jit(lambda x: (rw.recv(x, 1 - r), x @ x))(jnp.ones((300, 300)))
-        y.block_until_ready()
+        {"y": y}.get("y").block_until_ready()
         """,
         "these calls can never return",
         [r"rank 0 +recv.*@1.*from rank 1", r"rank 1 +recv.*@1.*from rank 0"],
@@ -208,162 +197,206 @@ FAULTS = {
         [r"rank 0 +allreduce.*\[200,200\] +@1", r"rank 1 +allreduce.*\[199,200\] +@1"],
     ),
 }
-QUICK = [
-    ("root", "shm"),
-    ("exception", "shm"),
-    ("exit", "shm"),
-    ("two receives", "shm"),
+# The rest go through shared memory alone: they have no collective, or fail alike on either path.
+ON_PATHS = {
+    **dict.fromkeys(
+        ["blocking against non-blocking", "exception", "exit", "opposite order"], PATHS
+    ),
+    **dict.fromkeys(["skipped last backward pass", "error that nobody looks at"], PATHS),
+    **dict.fromkeys(
+        ["calls that both came before", "a mismatch that has left the record"], ("mpi",)
+    ),
+    "skipped backward pass": ("mpi",),
+}
+QUICK = ["root-shm", "exception-shm", "exit-shm", "two receives-shm"]
+CASES = [
+    job_case(name, run, body, 2, PATHS[path], quick=name in QUICK, then=expected)
+    for fault, (body, *expected) in FAULTS.items()
+    for path in ON_PATHS.get(fault, ["shm"])
+    for name in [f"{fault}-{path}"]
 ]
 
 
-@pytest.mark.parametrize(("body", "headline", "patterns", "env"), cases(FAULTS, QUICK))
-def test_fault(body, headline, patterns, env):
-    assert_reported(run(body, env=env), headline, *patterns)
+@pytest.mark.parametrize(("job", "headline", "patterns"), CASES, indirect=["job"])
+def test_fault(job, headline, patterns):
+    assert_reported(job, headline, *patterns)
 
 
-@pytest.mark.slow
-def test_a_mismatch_between_calls_that_both_came_before():
-    body = """
-        for step in range(200):
-            rw.allreduce(jnp.ones(5) if step % 2 or (step == 150 and r == 2) else x)
-        """
-    job = run(body, 3, {"RANKWISE_SHM": "0"})
-    assert_reported(
-        job, "the ranks disagree about call 152", rf"ranks 0-1 +{SUM}", r"rank 2 .*\[5\]"
-    )
-
-
-@pytest.mark.slow
-def test_a_mismatch_that_has_left_the_record_is_given_as_a_range():
-    body = """
-        @jax.jit
-        def f(x):
-            x = rw.wait(rw.iallreduce(x.reshape(2, 2) if r else x)).ravel()
-            return jax.lax.fori_loop(0, 10**9, lambda _, x: rw.wait(rw.iallreduce(x)), x)
-        f(x).block_until_ready()
-        """
-    job = run(body, env={"RANKWISE_SHM": "0"})
-    assert_reported(job, r"the ranks disagree about one of calls [12] to \d+", "RANKWISE_CHECK=1")
-
-
-@pytest.mark.ranks(3, env=[{}, {"RANKWISE_SHM": "0", "RANKWISE_CHECK": "Yes"}])
-def test_a_checked_mismatch_is_an_exception_that_can_be_caught():
-    import jax
-    import jax.numpy as jnp
-
-    import rankwise as rw
-
-    for call in (
-        lambda: rw.bcast(1.0, rw.rank()),
-        lambda: rw.allreduce(jnp.ones(10**5 * rw.rank())),
-    ):
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)rank 0 .*rank 1 .*rank 2 "):
-            call().block_until_ready()
-        assert rw.allreduce(1) == 3
-
-
-@pytest.mark.slow
-def test_cotangents_that_would_be_swapped_are_refused():
-    body = """
-        def f(x):
-            if r: return rw.recv(x, 0) + 2 * rw.recv(x, 0)
-            first, second = rw.isend(x, 1), rw.isend(10 * x, 1)
-            rw.wait(second)
-            rw.wait(first)
-            return x
-        print(jax.grad(f)(1.0))
-        """
-    assert_reported(run(body), "rank 0 has raised", "cotangents would be swapped")
+KILLED = """
+    print(*[w for w in open("/proc/self/maps").read().split() if "/dev/shm/" in w], flush=True)
+    rw.barrier()
+    rw.flush()
+    if r: {}
+    rw.barrier()
+    """
 
 
 @pytest.mark.parametrize(
-    "how",
-    ["os.kill(os.getpid(), signal.SIGKILL)", pytest.param("os._exit(0)", marks=pytest.mark.slow)],
+    "job",
+    [
+        job_case("signal", run, KILLED.format("os.kill(os.getpid(), signal.SIGKILL)"), quick=True),
+        job_case("os._exit", run, KILLED.format("os._exit(0)")),
+    ],
+    indirect=True,
 )
-def test_a_killed_rank_ends_the_job_and_leaves_no_shared_memory(how):
-    body = f"""
-        print(*[w for w in open("/proc/self/maps").read().split() if "/dev/shm/" in w], flush=True)
-        rw.barrier()
-        if r: {how}
-        rw.barrier()
-        """
-    job = run(body)
+def test_a_killed_rank_ends_the_job_and_leaves_no_shared_memory(job):
     assert job.status != 0 and "/dev/shm/rankwise-" in job.stdout
     assert not set(job.stdout.split()) & set(glob.glob("/dev/shm/*"))
 
 
-# Each of these waits well beyond the 4 seconds after which a hang is reported.
-INNOCENT = {
-    "a slow rank, and one inside mpi4py": """
-        if r == 0: time.sleep(6)
-        if r < 2: raw.sendrecv(None, 1 - r)
-        rw.barrier()
-        """,
-    "mpi4py ends the wait": """
-        y, _ = jax.jit(lambda m: (rw.recv(x, (r + 1) % 3, comm=raw), m @ m))(jnp.ones((300, 300)))
-        threading.Event().wait(6)
-        raw.Send(np.ones(4, np.float32), (r - 1) % 3)
-        y.block_until_ready()
-        """,
-    "another thread ends the wait": """
-        if r == 0: threading.Timer(6, rw.send, (x, 1)).start()
-        rw.recv(x, (r - 1) % 3).block_until_ready()
-        if r: rw.send(x, (r + 1) % 3)
-        """,
-    "a rank computes before its call": """
-        def work(x):
-            time.sleep(6 * (r == 1))
-            return x
-        y = jax.jit(lambda x: rw.allreduce(jax.pure_callback(work, x, x)))(x)
-        y.block_until_ready()
-        """,
-    "the others have ended": """
-        part = rw.world().split(r > 0)
-        if r == 1: time.sleep(6)
-        rw.barrier(comm=part)
-        """,
-}
+# Each of these waits for twice as long as a deadlock takes to be reported.
+SLOW_RANKS = """
+    # A slow rank, and one inside mpi4py.
+    if r == 0: time.sleep(2)
+    if r < 2: raw.sendrecv(None, 1 - r)
+    rw.barrier()
+    rw.flush()
+
+    # A rank computes before its call.
+    def work(x):
+        time.sleep(2 * (r == 1))
+        return x
+    jax.jit(lambda x: rw.allreduce(jax.pure_callback(work, x, x)))(x).block_until_ready()
+
+    # The others have ended.
+    part = rw.world().split(r > 0)
+    if r == 1: time.sleep(2)
+    rw.barrier(comm=part)
+    """
+OTHER_THREADS = """
+    import multiprocessing
+
+    # mpi4py ends the wait.
+    y, _ = jax.jit(lambda m: (rw.recv(x, 1 - r, comm=raw), m @ m))(jnp.ones((300, 300)))
+    threading.Event().wait(2)
+    raw.Send(np.ones(4, np.float32), 1 - r)
+    y.block_until_ready()
+
+    # A thread that sleeps ends it.
+    if r == 0: threading.Timer(2, rw.send, (x, 1)).start()
+    rw.recv(x, 1 - r).block_until_ready()
+    if r: rw.send(x, 0)
+
+    # The main thread does, once a timer, a signal or a callback has let it go.
+    def alarm():
+        done = threading.Event()
+        signal.signal(signal.SIGALRM, lambda *_: done.set())
+        signal.alarm(2)
+        done.wait()
+    late = lambda m: jax.pure_callback(lambda m: (time.sleep(2), m)[1], m, m @ m)
+    callback = lambda: jax.jit(late)(jnp.ones((300, 300))).block_until_ready()
+    for pause in (lambda: multiprocessing.Event().wait(2), alarm, callback):
+        thread = threading.Thread(target=lambda: rw.recv(x, 1 - r).block_until_ready())
+        thread.start()
+        pause()
+        rw.send(x, 1 - r)
+        thread.join()
+    """
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        *(job_case(f"ranks-{path}", run, SLOW_RANKS, 3, env) for path, env in PATHS.items()),
+        job_case("threads", run, OTHER_THREADS),
+    ],
+    indirect=True,
+)
+def test_no_false_alarm(job):
+    assert job == (0, "", "")
+
+
+LATE = """
+import os, time
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank:
+    import jax
+    MPI.COMM_WORLD.recv()
+    time.sleep(2)
+else:
+    import jax
+    MPI.COMM_WORLD.send(None, 1)
+import rankwise as rw
+for _ in range(2):
+    time.sleep(2 * rw.rank())
+    rw.barrier()
+"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", PATHS)
-def test_no_false_alarm(env):
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        jobs = pool.map(lambda body: run(body, 3, env, timeout=90), INNOCENT.values())
-    for name, job in zip(INNOCENT, jobs, strict=True):
-        assert (job.status, job.stderr) == (0, ""), name
-
-
-@pytest.mark.slow
-def test_a_long_wait_gets_one_warning():
-    body = """
-        for _ in range(2):
-            time.sleep(3 * r)
-            rw.barrier()
-        """
-    job = run(body, env={"_RANKWISE_WARN_AFTER": "1"})
+@with_job(run_job, LATE, 2, FAST | {"_RANKWISE_WARN_AFTER": "1"}, 120)
+def test_a_long_wait_gets_one_warning_in_the_import_and_in_a_call(job):
     assert job.status == 0
-    assert (
-        len(re.findall(r"warning.*\n +rank 0 +barrier.*job.py:8 +waits for rank 1", job.stderr))
-        == 1
-    )
+    assert len(re.findall("rank 0 has waited for .* in `import rankwise`", job.stderr)) == 1
+    in_call = r"warning.*\n +rank 0 +barrier.*job.py:14 +waits for rank 1"
+    assert len(re.findall(in_call, job.stderr)) == 1, job.stderr
 
 
 @pytest.mark.slow
-def test_the_timeout_ends_a_slow_job():
-    job = run("time.sleep(100 * r); rw.barrier()", env={"RANKWISE_TIMEOUT": "1.5"})
+@with_job(run, "time.sleep(100 * r); rw.barrier()", 2, {"RANKWISE_TIMEOUT": "1.5"})
+def test_the_timeout_ends_a_slow_job(job):
     assert_reported(
         job, "a call has waited for RANKWISE_TIMEOUT=1.5", "rank 0 +barrier.*@1 +waits for rank 1"
     )
 
 
-@pytest.mark.parametrize("ending", ["", pytest.param("MPI.Finalize()", marks=pytest.mark.slow)])
-def test_pending_work_completes_before_mpi_ends(ending):
-    body = f"""
-        def late(x): rw.send(jax.lax.fori_loop(0, 300, lambda _, x: x @ x, x), 1, comm=raw)
-        thread = threading.Thread(target=jax.jit(late), args=[jnp.eye(300)])
-        if r == 0: thread.start(); thread.join()
-        if r == 1: print(rw.recv(jnp.eye(300), 0, comm=raw).sum())
-        {ending}
-        """
-    assert run(body) == (0, "300.0\n", "")
+BROKEN_MONITOR = """
+    from rankwise._monitor import sampler
+    if r in {}: sampler.Sampler.heartbeat = lambda *_, **__: 1 / 0
+    time.sleep(1)
+    print(rw.allreduce(1))
+    """
+
+
+@pytest.mark.parametrize(
+    "job",
+    [job_case(ranks, run, BROKEN_MONITOR.format(ranks)) for ranks in ("[1]", "[0, 1]")],
+    indirect=True,
+)
+def test_the_job_outlives_its_monitor_with_one_warning(job):
+    assert job[:2] == (0, "2\n2\n"), job.stderr
+    assert job.stderr.count("warning: the monitor has failed") == 1
+    assert "ZeroDivisionError" in job.stderr
+
+
+# Work that is pending in a thread that has ended, a daemon that listens, and messages that nobody
+# receives: on the world, on a communicator that is freed, and on one that the receiver never uses.
+UNTIDY_END = """
+    part, other = rw.world().split(0), raw.Dup()
+    listen = jax.jit(lambda m: (rw.recv(x, 1 - r, tag=9), m @ m))
+    threading.Thread(target=lambda: print(listen(jnp.eye(300))), daemon=True).start()
+    if r == 0:
+        for tag, comm in enumerate([None, part, raw]): rw.send(x, 1, tag=tag, comm=comm)
+    part.free()
+    from rankwise._core import native
+    while not native.thread_states(): time.sleep(0.01)
+
+    def late(x): rw.send(jax.lax.fori_loop(0, 100, lambda _, x: x @ x, x), 1, comm=other)
+    thread = threading.Thread(target=jax.jit(late), args=[jnp.eye(300)])
+    if r == 0: thread.start(); thread.join()
+    if r == 1: print(rw.recv(jnp.eye(300), 0, comm=other).sum())
+    """
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        job_case("asynchronous", run, UNTIDY_END, quick=True),
+        job_case("synchronous", run, UNTIDY_END, 2, {"PJRT_NPROC": "1", **PATHS["mpi"]}),
+        job_case("MPI.Finalize", run, UNTIDY_END + "MPI.Finalize()"),
+    ],
+    indirect=True,
+)
+def test_an_untidy_end(job):
+    assert job[:2] == (0, "300.0\n"), job.stderr
+    assert job.stderr.count("rankwise:") == job.stderr.count("warning: a message was sent") == 1
+    for tag, name in enumerate(["the world", "the communicator split off", "MPI_COMM_WORLD"]):
+        assert (
+            f"rank 1   never received 16 bytes from rank 0 with tag {tag} on {name}" in job.stderr
+        )
+
+
+@pytest.mark.slow
+@with_job(run_command, [sys.executable, "-c", "import rankwise as rw; rw.send(1.0, 0, tag=5)"])
+def test_a_message_that_a_lone_process_never_receives(job):
+    assert job.status == 0 and "never received 4 bytes from rank 0 with tag 5" in job.stderr

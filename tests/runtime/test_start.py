@@ -6,30 +6,32 @@ import sys
 
 import pytest
 from jobs import rankwise_command, run_command, run_job
+from side_by_side import job, jobs_ahead, with_job  # noqa: F401
 
+from rankwise._cli import mpi
 from rankwise._env import settings
 
+START = [sys.executable, "-c", "import rankwise; rankwise.rank()"]
 
-def test_another_mpis_launcher():
-    vendor = run_command(
-        [sys.executable, "-c", "from mpi4py import MPI; print(MPI.get_vendor()[0])"]
-    )
-    prefix = "PMI" if vendor.stdout.startswith("Open MPI") else "OMPI_COMM_WORLD"
-    job = run_command(
-        [sys.executable, "-c", "import rankwise"], {f"{prefix}_RANK": 1, f"{prefix}_SIZE": 2}
-    )
+
+def as_if_from_another_mpi():
+    prefix = "PMI" if mpi.find_library().family == mpi.OPEN_MPI else "OMPI_COMM_WORLD"
+    return run_command(START, {f"{prefix}_RANK": 1, f"{prefix}_SIZE": 2})
+
+
+@with_job(as_if_from_another_mpi)
+def test_another_mpis_launcher(job):
     assert job.status != 0
     assert "believes that it is alone" in job.stderr and "rankwise run" in job.stderr
 
 
-def test_a_launcher_without_an_mpi_library():
-    env = {"PMI_RANK": 0, "PMI_SIZE": 2, "MPI4PY_LIBMPI": "/nonexistent/libmpi.so"}
-    job = run_command([sys.executable, "-c", "import rankwise"], env)
+@with_job(run_command, START, {"PMI_RANK": 0, "PMI_SIZE": 2, "MPI4PY_LIBMPI": "/no/libmpi.so"})
+def test_a_launcher_without_an_mpi_library(job):
     assert job.status != 0 and "pip install mpich" in job.stderr
 
 
-def test_too_low_a_thread_level():
-    job = run_job("import rankwise", 2, {"MPI4PY_RC_THREAD_LEVEL": "funneled"})
+@with_job(run_job, "import rankwise", 1, {"MPI4PY_RC_THREAD_LEVEL": "funneled"})
+def test_too_low_a_thread_level(job):
     assert (
         job.status != 0
         and "MPI_THREAD_FUNNELED" in job.stderr
@@ -37,9 +39,8 @@ def test_too_low_a_thread_level():
     )
 
 
-def test_a_bad_setting_stops_the_program():
-    source = "import rankwise; rankwise.rank()"
-    job = run_command([sys.executable, "-c", source], {"RANKWISE_SHM": "maybe"})
+@with_job(run_command, START, {"RANKWISE_SHM": "maybe"})
+def test_a_bad_setting_stops_the_program(job):
     assert (
         job.status != 0
         and "RANKWISE_SHM='maybe'" in job.stderr
@@ -58,8 +59,8 @@ def test_the_words_of_settings(monkeypatch):
             settings.seconds("RANKWISE_TIMEOUT", None)
 
 
-def test_logging_from_the_environment():
-    job = run_job("import rankwise as rw; rw.bcast([1, 2])", 2, {"RANKWISE_LOG": "on"})
+@with_job(run_job, "import rankwise as rw; rw.bcast([1, 2])", 2, {"RANKWISE_LOG": "on"})
+def test_logging_from_the_environment(job):
     assert sorted(job.stdout.splitlines()) == [f"r{r} | MPI_Bcast with 2 items" for r in range(2)]
 
 

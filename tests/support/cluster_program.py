@@ -101,9 +101,6 @@ def traffic(comm):
 
 
 def survey():
-    collectives()
-    halo()
-    distributed_map()
     host = socket.gethostname()
     hosts = rw.world().mpi.allgather(host)
     report = {
@@ -118,12 +115,24 @@ def survey():
         print("survey", json.dumps(reports))
 
 
-def other_dtype():
-    rw.allreduce(np.ones(4, np.int32 if socket.gethostname() == "beta" else np.float32))
+def everything():
+    collectives()
+    halo()
+    distributed_map()
+    survey()
 
 
-def other_length():
-    rw.allreduce(np.ones(5 if socket.gethostname() == "beta" else 4, np.float32))
+def mismatches():
+    """Rank 0 prints those that are caught. The last one ends the job."""
+    odd, usual = socket.gethostname() == "beta", np.ones(4, np.float32)
+    for check, other in (("0", usual.astype(np.int32)), ("1", np.ones(6, np.float32))):
+        os.environ["RANKWISE_CHECK"] = check
+        try:
+            rw.allreduce(other if odd else usual, comm=rw.Comm(rw.world())).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            if RANK == 0:
+                print(error, flush=True)
+    rw.allreduce(np.ones(5, np.float32) if odd else usual)
 
 
 def endless():

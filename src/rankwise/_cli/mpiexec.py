@@ -5,6 +5,7 @@ import sys
 from collections.abc import Container, Sequence
 
 from rankwise._cli.mpi import MPICH, OPEN_MPI, Part
+from rankwise._env import launchers
 
 # Set inside an allocation, where the launcher takes its hosts from the scheduler.
 SCHEDULER_VARIABLES = (
@@ -35,16 +36,13 @@ _EXPORTED = (
     *("CUDA_", "UCX_", "FI_", "PATH", "LD_LIBRARY_PATH"),
 )
 
-# What a launcher gives a rank. A child that inherited these would claim to be that rank.
-_IDENTITY = ("PMI_", "PMIX_", "MPI_LOCAL", "OMPI_COMM_WORLD_", "PALS_", "SLURM_PROCID")
-
 
 def environment_for_child(without: Container[str] = ()) -> dict[str, str]:
     """This process's environment, less its place in a job and the variables in `without`."""
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in without and (not name.startswith(_IDENTITY) or "_MCA_" in name)
+        if name not in without and not launchers.is_identity(name)
     }
 
 

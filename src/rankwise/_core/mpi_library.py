@@ -145,6 +145,18 @@ def expects_shared_memory() -> bool:
     return node().size == loaded().COMM_WORLD.size and settings.flag("RANKWISE_SHM", True)
 
 
+def _overruns(mpi: ModuleType) -> bool:
+    """Whether a message that is too long may be written past its buffer, as by Open MPI's ob1."""
+    if "Open MPI" not in mpi.Get_library_version():
+        return False
+    try:  # The struct begins with version numbers and names, among them the component's.
+        library = ctypes.CDLL(mpi.__file__)
+        selected = (ctypes.c_char * 128).in_dll(library, "mca_pml_base_selected_component")
+    except ValueError:
+        return True
+    return not any(name in bytes(selected) for name in (b"\0ucx\0", b"\0cm\0"))
+
+
 def load_into_core(mpi: ModuleType) -> None:
     status = mpi.Status()
     status.source, status.tag = 0x5151, 0x7A7A
@@ -169,7 +181,7 @@ def load_into_core(mpi: ModuleType) -> None:
         node=node().leader,
         oversubscribed=node().oversubscribed,
         shm=settings.flag("RANKWISE_SHM", True),
-        check=settings.flag("RANKWISE_CHECK", False),
+        overruns=_overruns(mpi),
     )
     types = native.integers([getattr(mpi, name).handle for name in native.TYPES.values()])
     path = os.fsencode(str(mpi.__file__))

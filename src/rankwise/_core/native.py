@@ -3,7 +3,9 @@
 import ctypes
 import enum
 import functools
-from collections.abc import Sequence
+import itertools
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rankwise._core import schema
@@ -24,6 +26,8 @@ ANY_SOURCE = schema.number("ANY_SOURCE")
 ANY_TAG = schema.number("ANY_TAG")
 
 HISTORY_LENGTH = schema.number("HISTORY_LENGTH")
+DTYPES_BYTES = schema.number("DTYPES_BYTES")
+NO_MORE_COMMS = schema.texts("messages")["NoMoreComms"]
 
 # In these two, an item's position is its code.
 OPS = tuple(name.lower() for name in schema.numbers("Op"))
@@ -112,7 +116,7 @@ class Abi(NamedTuple):
     node: int
     oversubscribed: int
     shm: int
-    check: int
+    overruns: int
 
 
 @schema.record
@@ -175,29 +179,44 @@ class DerivativeCounts(NamedTuple):
     site: int
 
 
+@schema.record
+class UnexpectedMessage(NamedTuple):
+    """It has arrived, and no receive has matched it."""
+
+    source: int
+    tag: int
+    bytes: int
+
+
 _INT, _POINTER, _TEXT = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
 _TABLE = ctypes.POINTER(_INT)
 LogHook = ctypes.CFUNCTYPE(None, _TABLE, _INT)
 SetUpHook = ctypes.CFUNCTYPE(None, _INT)
 ExplainHook = ctypes.CFUNCTYPE(_POINTER, _TABLE, _TEXT)
 
-# The result and the arguments of each function in `native/api/exports.cc`.
+# The result and the arguments of each function in `native/api/`.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "rw_set_hooks": (None, LogHook, ExplainHook),
     "rw_set_logging": (None, _INT),
     "rw_load_mpi": (_TEXT, _TEXT, _POINTER, _POINTER),
     "rw_set_device": (None, _INT, _INT, _INT),
     "rw_set_object": (None, _INT, _POINTER),
-    "rw_add_comm": (_TEXT, _INT, _INT, _INT, _INT, _INT, _INT),
+    "rw_add_comm": (_TEXT, _INT, _INT, _INT, _INT, _INT, _INT, _INT),
     "rw_on_set_up": (None, SetUpHook),
     "rw_remove_comm": (_TEXT, _INT),
+    "rw_forget_comms": (None,),
     "rw_execute": (_TEXT, _POINTER, _INT, _POINTER),
     "rw_read_comm": (_TABLE, _POINTER, _INT),
     "rw_read_history": (_TABLE, _POINTER, _INT, _INT),
     "rw_read_thread_states": (_TABLE, _POINTER),
     "rw_read_requests": (_TABLE, _POINTER, _INT),
     "rw_read_derivative_counts": (_TABLE, _POINTER),
+    "rw_read_unexpected": (_TABLE, _POINTER, _INT),
     "rw_abandon_requests": (None,),
+    "rw_schedule_notice": (None, _TEXT, ctypes.c_double),
+    "rw_cancel_notice": (None,),
+    "rw_before_finalize": (None,),
+    "rw_suspend_thread": (None, _POINTER),
     "rw_fail_at_exit": (None,),
 }
 
@@ -212,6 +231,14 @@ def library() -> ctypes.CDLL:
 
 def integers(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
     return (_INT * len(values))(*values)
+
+
+def dtype_words(dtypes: Iterable[object]) -> list[int]:
+    """The dtypes of a message, as `native/p2p/dtype_check.h` has them. Neighbours count once."""
+    text = ", ".join(name for name, _ in itertools.groupby(map(str, dtypes))).encode()
+    if len(text) >= DTYPES_BYTES:
+        text = text[: DTYPES_BYTES - 16] + f"... ({zlib.crc32(text):08x})".encode()
+    return memoryview(text.ljust(DTYPES_BYTES, b"\0")).cast("q").tolist()
 
 
 def check(error: bytes | None) -> None:
@@ -249,6 +276,10 @@ def thread_states() -> list[ThreadSnapshot]:
 def open_requests(*, unmatched: bool) -> list[OpenRequest]:
     """The requests that nobody has waited for, or those of their messages that are in flight."""
     return _read("rw_read_requests", OpenRequest, unmatched)
+
+
+def unexpected_messages(slot: int) -> list[UnexpectedMessage]:
+    return _read("rw_read_unexpected", UnexpectedMessage, slot)
 
 
 def derivative_counts() -> DerivativeCounts:

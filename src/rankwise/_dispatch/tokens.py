@@ -6,7 +6,7 @@ does not track: the pending work of other threads, and which errors the program 
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -84,12 +84,20 @@ def forget(slot: int) -> None:
     _by_slot.pop(slot, None)
 
 
-def flush(*, all_threads: bool) -> None:
-    """Waits for the programs of this thread and of ended ones, and raises their first error."""
+def flush(*, all_threads: bool, abandon_daemons: Callable[[], bool] | None = None) -> None:
+    """Waits for the programs of this thread and of ended ones, and raises their first error.
+
+    `abandon_daemons` is polled while a live daemon thread's program is pending, and ends the wait.
+    """
     if execute_hook.PATCH.cause:  # Then the programs of `jax.jit` are not on record.
         jax.effects_barrier()
     errors = []
     for thread, token in list(_by_thread.items()):
+        if abandon_daemons and thread.daemon and thread.is_alive():
+            while not (done := token.is_deleted() or token.is_ready()) and not abandon_daemons():
+                pass
+            if not done:
+                continue
         if all_threads or thread is _thread.key or not thread.is_alive():
             try:
                 _wait(token)

@@ -1,6 +1,7 @@
 """What the environment says about the launcher that started this process."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -26,10 +27,38 @@ _VARIABLES = {
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     "MPICH's mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "MPICH's mpiexec with -pmi-port": ("PMI_ID", "", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "MVAPICH's mpirun_rsh": (
+        "MV2_COMM_WORLD_RANK",
+        "MV2_COMM_WORLD_SIZE",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+    ),
     "the PALS mpiexec": ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
     "a PMIx launcher": ("PMIX_RANK", "", "", ""),
 }
+
+# Signs of a launcher that is not listed: how MPI would reach it, and ranks by other names. MPI is
+# then asked.
+_MPI_SIGN = re.compile(
+    r"PMI_(FD|PORT)|PMIX_(NAMESPACE|SERVER_URI\d*)|ALPS_APP_PE|MP_CHILD"
+    r"|(\w+_)?(O?MPI\w*|MPT|PMIX?|COMM_WORLD|FLUX|JSM)_(\w+_)?RANK(ID)?"
+)
+# Launchers that know nothing of MPI, such as torchrun and its kin.
+_OTHER_SIGN = re.compile(r"(\w+_)?(LOCAL|NODE|GLOBAL|WORLD|TASK)_RANK(ID)?|RANK")
+
+PARENT = "_RANKWISE_PARENT"  # See `parents`.
+_IDENTITY = ("PMI_", "PMIX_", "MPI_LOCAL", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PALS_")
+_IDENTITY_IN_OPEN_MPI_4 = ("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix")
+
+
+def is_identity(name: str) -> bool:
+    """Whether a variable gives a rank its place. A child that kept it would claim that place."""
+    if "_MCA_" in name:  # Otherwise a setting.
+        return name.startswith(_IDENTITY_IN_OPEN_MPI_4) and "OMPI_MCA_orte_hnp_uri" in os.environ
+    known = name.startswith(_IDENTITY) or name in ("SLURM_PROCID", PARENT)
+    return known or bool(_MPI_SIGN.fullmatch(name))
 
 
 def launch(environ: Mapping[str, str] = os.environ) -> Launch | None:
@@ -59,8 +88,19 @@ def launch(environ: Mapping[str, str] = os.environ) -> Launch | None:
 
 def in_job() -> bool:
     """Whether this process is a rank: a launcher has started it, or MPI is initialised."""
-    mpi, workers = sys.modules.get("mpi4py.MPI"), sys.modules.get("multiprocessing")
-    if mpi is not None and mpi.Is_initialized():
-        return True
-    # A worker of `multiprocessing` inherits the launcher's variables.
-    return launch() is not None and (not workers or workers.current_process().name == "MainProcess")
+    mpi = sys.modules.get("mpi4py.MPI")
+    return launch() is not None or (mpi is not None and mpi.Is_initialized())
+
+
+def may_be_in_job(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether there is a sign of an MPI launcher, known or not."""
+    return any(map(_MPI_SIGN.fullmatch, environ))
+
+
+def sign_of_other_ranks(environ: Mapping[str, str] = os.environ) -> str | None:
+    """A variable by which this process seems not to be the first of several, with its value."""
+    for name, value in environ.items():
+        named = _MPI_SIGN.fullmatch(name) or _OTHER_SIGN.fullmatch(name)
+        if named and name != "PMI_FD" and value.isdecimal() and int(value) > 0:
+            return f"{name}={value}"
+    return None

@@ -88,7 +88,7 @@ class Grid:
         *,
         comm: CommLike = None,
     ) -> None:
-        group, given = _comm.resolve(comm), _ints("shape", shape)
+        group, given = _comm.resolve(comm, local=True), _ints("shape", shape)
         fixed = math.prod(length for length in given if length != -1)
         valid = all(length == -1 or length > 0 for length in given)
         if not valid or (group.size % fixed if -1 in given else group.size != fixed):

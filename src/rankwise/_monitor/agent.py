@@ -9,13 +9,16 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from rankwise import _comm
 from rankwise._core import mpi_library
-from rankwise._monitor.coordinator import Coordinator, timeout_report
+from rankwise._monitor import unreceived
+from rankwise._monitor.coordinator import Coordinator, timeout_report, unfinished_work
 from rankwise._monitor.deadlocks import WaitForGraph
-from rankwise._monitor.records import ErrorContext, Heartbeat
-from rankwise._monitor.sampler import Sampler, current_calls
+from rankwise._monitor.records import ErrorContext, ExitState, Heartbeat
+from rankwise._monitor.sampler import Sampler, current_calls, unwaited_requests
 from rankwise._monitor.timing import Timing
 
 if TYPE_CHECKING:
@@ -44,7 +47,17 @@ def abort(comm: "MPI.Intracomm", text: str) -> NoReturn:
     os._exit(1)
 
 
+def _failure_warning(rank: int, trace: str) -> str:
+    return (
+        f"rankwise: warning: the monitor has failed on rank {rank}. The job goes on without it, so "
+        "hangs and late mismatches go unreported, and RANKWISE_TIMEOUT has no effect. Please "
+        f"report this:\n{trace.rstrip()}"
+    )
+
+
 class Agent:
+    """If the monitor itself fails on any rank, rank 0 warns once, and turns it off on all."""
+
     def __init__(self, comm: "MPI.Intracomm", timeout: float | None) -> None:
         self._comm, self._timing = comm, Timing.of_job(comm.size, timeout)
         self._sampler = Sampler()
@@ -56,10 +69,12 @@ class Agent:
         self._granted: queue.SimpleQueue[ErrorContext] = queue.SimpleQueue()
         self._wake = threading.Event()
         self._last, self._due = Heartbeat(), 0.0
-        self._ended = self._urgent = False
+        self._ended = self._urgent = self._off = False
         self._job_failed: bool | None = None  # Known once all ranks have ended.
         self._thread = threading.Thread(target=self._run, name="rankwise-monitor", daemon=True)
-        self._thread.start()
+        _comm.on_release.append(self._on_release)
+        with self._off_on_error():
+            self._thread.start()
 
     def finish(self, *, failing: bool) -> bool:
         """Waits until every rank has ended, and says whether the job has failed.
@@ -68,16 +83,23 @@ class Agent:
         """
         self._ended = True
         self._wake.set()
-        self._thread.join(self._timing.alone_after if failing else None)
+        if self._thread.is_alive():
+            self._thread.join(self._timing.alone_after if failing else None)
         if self._thread.is_alive():
             self.end_job("")
-        return bool(self._job_failed)
+        if self._job_failed is None:  # The monitor is off, and each rank speaks for itself.
+            text = unfinished_work({self._comm.rank: ExitState(unwaited_requests())})
+            self._job_failed = bool(text)
+            if text:
+                say(text)
+        return self._job_failed
 
     def claim_error_report(self) -> ErrorContext:
         """Returns once this rank is the one to report, with what the others were doing."""
-        if not self._thread.is_alive():
+        with self._off_on_error():
+            self._outbox.put(("raised", self._sampler.recent()))
+        if self._off or not self._thread.is_alive():
             return ErrorContext()
-        self._outbox.put(("raised", self._sampler.recent()))
         self._urgent = True
         self._wake.set()
         try:
@@ -88,28 +110,59 @@ class Agent:
     def end_job(self, text: str) -> NoReturn:
         abort(self._comm, text)
 
-    def _run(self) -> None:
+    @contextlib.contextmanager
+    def _off_on_error(self) -> Iterator[None]:
         try:
-            while self._job_failed is None or self._in_flight:
+            yield
+        except Exception:
+            self._turn_off(self._comm.rank, traceback.format_exc(limit=-2))
+
+    def _turn_off(self, failed_rank: int, trace: str) -> None:
+        if self._off:
+            return
+        self._off = True
+        self._granted.put(ErrorContext())
+        if self._comm.rank == 0:
+            say(_failure_warning(failed_rank, trace))
+            for rank in range(1, self._comm.size):
+                self._send(rank, "off", failed_rank, "")
+        elif trace:
+            self._send(0, "off", failed_rank, trace)
+
+    def _on_release(self, group: _comm.Group) -> None:
+        if not self._off:
+            with self._off_on_error():
+                self._sampler.on_release(group)
+
+    def _run(self) -> None:
+        with self._off_on_error():
+            while not self._off and (self._job_failed is None or self._in_flight):
                 self._step()
                 urgent = self._urgent or (self._ended and time.monotonic() < self._due + 1)
                 self._wake.wait(0.005 if urgent else self._timing.period / 2)
                 self._wake.clear()
-        except Exception:
-            self.end_job(
-                f"rankwise: the monitor has failed. Please report this.\n{traceback.format_exc()}"
-            )
+        with contextlib.suppress(Exception):
+            while self._off:  # Messages that are still in flight must not pile up.
+                last = self._ended
+                collections.deque(self._received(), maxlen=0)
+                if last:
+                    break
+                self._wake.wait(self._timing.period)
+
+    def _received(self) -> Iterator[tuple[int, str, list[Any]]]:
+        status = mpi_library.start().Status()
+        while (message := self._comm.improbe(status=status)) is not None:
+            kind, *arguments = message.recv()
+            yield status.source, kind, arguments
 
     def _step(self) -> None:
         if not self._last.exit_state and (self._ended or time.monotonic() >= self._due):
             self._send_heartbeat()
         while not self._outbox.empty():
             self._send(0, *self._outbox.get())
-        status = mpi_library.start().Status()
-        while (message := self._comm.improbe(status=status)) is not None:
-            kind, *arguments = message.recv()
-            self._handle(status.source, kind, arguments)
-        if self._comm.rank == 0:
+        for source, kind, arguments in self._received():
+            self._handle(source, kind, arguments)
+        if self._comm.rank == 0 and not self._off:
             self._coordinator.decide()
         while self._in_flight and self._in_flight[0].Test():
             self._in_flight.popleft()
@@ -133,6 +186,12 @@ class Agent:
             self._send(0, "histories", number, histories, current_calls())
         elif kind == "report":
             self._granted.put(*arguments)
+        elif kind == "probe":
+            self._urgent = True
+            _comm.resolve(mpi_library.start().COMM_WORLD)  # This rank may never have used it.
+            self._send(0, "unreceived", unreceived.on_this_rank())
+        elif kind == "off":
+            self._turn_off(*arguments)
         elif kind == "done":
             (self._job_failed,) = arguments
         else:

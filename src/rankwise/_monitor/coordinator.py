@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from rankwise._core.native import Phase
-from rankwise._monitor import mismatches, reports
+from rankwise._monitor import mismatches, reports, unreceived
 from rankwise._monitor.deadlocks import WaitForGraph
 from rankwise._monitor.records import ErrorContext, ExitState, Heartbeat, History, Label, Wait
 from rankwise._monitor.timing import Timing
@@ -62,7 +62,8 @@ class Coordinator:
         self._queries = 0
         self._raised: list[tuple[int, list[int]]] = []
         self._warned: set[str] = set()
-        self._decided = False
+        self._unreceived: dict[int, list[unreceived.Message]] = {}
+        self._decided = self._job_failed = False
 
     def on_heartbeat(self, rank: int, heartbeat: Heartbeat) -> None:
         now = self._clock()
@@ -96,6 +97,14 @@ class Coordinator:
     def on_raised(self, rank: int, comm_ids: list[int]) -> None:
         self._raised.append((rank, comm_ids))
 
+    def on_unreceived(self, rank: int, messages: list[unreceived.Message]) -> None:
+        self._unreceived[rank] = messages
+        if len(self._unreceived) == self._size:
+            rows = [(rank, each) for rank, found in self._unreceived.items() for each in found]
+            if rows:
+                self._say(unreceived.warning(rows))
+            self._broadcast("done", self._job_failed)
+
     def decide(self) -> None:
         if self._decided:
             return
@@ -119,8 +128,8 @@ class Coordinator:
             }
             if text := unfinished_work(exit_states):
                 self._say(text)
-            self._decided = True
-            self._broadcast("done", bool(text))
+            self._decided, self._job_failed = True, bool(text)
+            self._broadcast("probe")  # Every message has been sent by now.
         elif any(wait.age > self._timing.earliest for _, wait in waits):
             self._decide_on_waits(graph, waits)
 

@@ -8,7 +8,7 @@ from rankwise import _comm
 from rankwise._core import mpi_library, native, sites
 from rankwise._core.native import Kind
 from rankwise._dispatch import tokens
-from rankwise._monitor import mismatches, sampler
+from rankwise._monitor import mismatches, sampler, unreceived
 from rankwise._monitor.records import RecordedCall
 
 _LOGGED_AS = {Kind.PREFIX: "Scan", Kind.PERMUTE: "Sendrecv", Kind.HOLD: "Start"}
@@ -71,6 +71,8 @@ def _failure(call: native.CallHeader, cause: str) -> str:
     _, is_assertion, figures = cause.partition("an assertion failed:")
     if is_assertion and call.object in sites.assertions:
         cause = sites.assertions[call.object](list(map(int, figures.split())))
+    if _comm.in_worker:  # As in a function that was compiled before the fork.
+        return f"rankwise: {_comm.IN_WORKER}"
     rank = mpi_library.loaded().COMM_WORLD.rank if mpi_library.running() else 0
     label = sampler.label_of(call)
     return f"rankwise: {label.call} at {label.place} on rank {rank}: {cause}"
@@ -96,4 +98,5 @@ def _mismatch(call: native.CallHeader) -> str:
 
 
 def install() -> None:
+    _comm.on_release.append(unreceived.on_release)
     native.library().rw_set_hooks(_log, _explain)

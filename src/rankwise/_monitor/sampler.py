@@ -47,10 +47,13 @@ def current_calls() -> list[Label]:
     return [label_of(state) for state in native.thread_states()]
 
 
+def unwaited_requests() -> list[Label]:
+    return [label_of(request) for request in native.open_requests(unmatched=False)]
+
+
 def exit_state() -> ExitState:
     counts = native.derivative_counts()
-    unwaited = [label_of(request) for request in native.open_requests(unmatched=False)]
-    return ExitState(unwaited, counts.sent, counts.received, label_of(counts))
+    return ExitState(unwaited_requests(), counts.sent, counts.received, label_of(counts))
 
 
 def _compact(members: Sequence[int]) -> Sequence[int]:
@@ -90,15 +93,16 @@ class Sampler:
     def __init__(self) -> None:
         self._first_seen: dict[tuple[int, int], float] = {}
         self._ticks: int | None = None
+        self._initial_threads = threads.task_ids()
         self._reported: dict[int, int] = {}  # The last call reported, by slot, least recent first.
         self._checkpoints: list[tuple[int, list[tuple[int, int]]]] = []
         self._freed: list[tuple[int, int]] = []
         self._past: collections.deque[tuple[int, History]] = collections.deque(maxlen=32)
-        _comm.on_release.append(self._release)
 
     def heartbeat(self, *, ended: bool) -> Heartbeat:
         """What has changed since the last one, and what waits now."""
-        now, states = time.monotonic(), native.thread_states()
+        # The calls of daemon threads do not keep a rank from ending.
+        now, states = time.monotonic(), [] if ended else native.thread_states()
         earlier = self._first_seen
         self._first_seen = {
             (a.tid, a.sequence): earlier.get((a.tid, a.sequence), now) for a in states
@@ -118,23 +122,24 @@ class Sampler:
             endpoints = [
                 tuple(_endpoints(a, g)) if a.phase == Phase.MESSAGES else () for a, g, *_ in waiting
             ]
-        waits = tuple(
-            Wait(
-                key=(a.tid, a.sequence),
-                age=now - earlier[a.tid, a.sequence],
-                label=label_of(a),
-                phase=a.phase,
-                comm=comm_id,
-                comm_name=group.name,
-                members=_compact(group.members),
-                number=a.number,
-                endpoints=own,
-                unexpected=tuple(_unexpected(group, comm_id, state)) if own else (),
+            waits = tuple(
+                Wait(
+                    key=(a.tid, a.sequence),
+                    age=now - earlier[a.tid, a.sequence],
+                    label=label_of(a),
+                    phase=a.phase,
+                    comm=comm_id,
+                    comm_name=group.name,
+                    members=_compact(group.members),
+                    number=a.number,
+                    endpoints=own,
+                    unexpected=tuple(_unexpected(group, comm_id, state)) if own else (),
+                )
+                for (a, group, comm_id, state), own in zip(waiting, endpoints, strict=True)
             )
-            for (a, group, comm_id, state), own in zip(waiting, endpoints, strict=True)
-        )
         before = self._ticks
-        self._ticks = threads.ticks_if_blocked({a.tid for a in states}) if waits else None
+        in_calls = {a.tid for a in states}
+        self._ticks = threads.ticks_if_blocked(in_calls, self._initial_threads) if waits else None
         idle = before is not None and self._ticks is not None and self._ticks - before <= 1
         blocked = idle and len(waits) == len(states)
         return Heartbeat(
@@ -179,7 +184,7 @@ class Sampler:
             self._reported.pop(group.slot, None)
             self._reported[group.slot] = max([reported, *(number for number, _ in fresh)])
 
-    def _release(self, group: Group) -> None:
+    def on_release(self, group: Group) -> None:
         self._take_checkpoints(group)
         if self._reported.pop(group.slot, None):
             self._freed.append((_comm_id(group), group.size))

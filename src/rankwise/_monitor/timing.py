@@ -11,9 +11,11 @@ class Timing(NamedTuple):
     grace: float  # For how long a state has to last to count: far longer than any message travels.
     warn_after: float = 60.0
     timeout: float | None = None
-    # How long a rank waits for rank 0's answer before it acts alone. Rank 0 may be cut off, or
-    # inside code that holds the GIL.
-    alone_after: float = 8.0
+
+    @property
+    def alone_after(self) -> float:
+        """How long a rank waits for rank 0, which may be cut off or busy, before it acts."""
+        return 5 + self.grace
 
     @property
     def earliest(self) -> float:
