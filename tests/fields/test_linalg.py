@@ -167,6 +167,23 @@ def test_second_derivative_by_a_coefficient_that_one_rank_holds():
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
+def test_jacobian_of_probes_that_one_rank_holds():
+    matrix, b = matrix_for("cg", np.float32), random_array(N)[mine()]
+
+    def probes(b):
+        x, _ = rw.linalg.cg(by_rows(matrix), b, tol=1e-6)
+        return x[:2] if rw.rank() == 0 else jnp.zeros(2)
+
+    @rw.jit
+    def derivatives(b):
+        return jax.jacrev(probes)(b), jax.vmap(jax.grad(lambda b: probes(b)[0]))(jnp.stack([b, b]))
+
+    rows = np.linalg.inv(matrix)[:2, mine()]
+    assert_same(derivatives(b), (rows, rows[[0, 0]]), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
 def test_the_derivative_has_a_start_and_a_goal_of_its_own():
     """From the exact x0 the solve needs no iteration. Its gradient is far below atol."""
     matrix, b = matrix_for("cg", np.complex64), random_array(N, np.complex64)
@@ -221,3 +238,14 @@ def test_gradient_through_a_solve_inside_the_operator():
 
     expected = np.linalg.solve(np.eye(6) + np.linalg.inv(matrix), np.ones(6)).astype(np.float32)
     assert_same(rw.jit(jax.grad(loss))(b[mine(6)]), expected[mine(6)], 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_a_loop_that_stops_on_its_own_norm_is_named_as_a_cause():
+    @rw.jit
+    def relax(x):
+        x = jax.lax.while_loop(lambda x: abs(x) > 1, lambda x: x / 2 + 0 * rw.shift(x), x)
+        return rw.allreduce(x)
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="loop that stops on a rank's own norm"):
+        relax(2.0 + 2 * rw.rank()).tolist()

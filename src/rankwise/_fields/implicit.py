@@ -19,10 +19,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 
 from rankwise._comm import Group
+from rankwise._core.native import Kind
 from rankwise._fields import checks, vectors
 from rankwise._fields.krylov import Info, Method, Operator, System, iterate
 from rankwise._fields.vectors import Vector
-from rankwise._ops.collectives import allreduce
+from rankwise._ops.collectives import allreduce, run
 from rankwise._ops.point_to_point import tie
 
 
@@ -170,7 +171,17 @@ def _solve_jvp(
         functools.partial(solve_with, system.M),
         functools.partial(solve_with, _transposed(program.method, system.M, x)),
     )
+    x, x_dot = jax.jvp(functools.partial(_send_to_self, program), (x,), (x_dot,))
     return (x, info), (x_dot, jax.tree.map(_no_tangent, info))
+
+
+def _send_to_self(program: _Program, x: Vector) -> Vector:
+    """The identity, as a call. Its transpose is batched even on a rank whose cotangent is zero.
+
+    So that rank joins the others' backward solve under `jacrev`.
+    """
+    name, group = f"the derivative of {program.method.name}()", program.group
+    return run(Kind.PERMUTE, name, group, x, (), local=(group.rank, group.rank))
 
 
 def _is_live(tangent: jax.Array | SymbolicZero) -> bool:

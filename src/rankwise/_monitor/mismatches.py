@@ -6,6 +6,10 @@ from rankwise._monitor import reports
 from rankwise._monitor.records import History, RecordedCall
 
 HEADLINE = "the ranks disagree about"
+_LOOP_HINT = (
+    "Another likely cause is a loop that stops on a rank's own norm, as the solvers of jax.scipy, "
+    "diffrax and optimistix do by default. Use rw.linalg, and guard with rw.assert_same."
+)
 _RULE = "Every rank has to make the same collective calls in the same order."
 
 
@@ -72,6 +76,8 @@ def _report(
         reports.TIE_HINT * (len(derivative) > 1),
         "A leaf is constant on some ranks only. Pass rw.tie(tree, a differentiated value) on all."
         * (len(texts) > 1 and any("constant leaves" in text for text in texts)),
+        _LOOP_HINT
+        * (len(calls) < len(histories) or len({c.label.place for c in calls.values()}) > 1),
         "A rank without data cannot pass None: pass an array with the others' shape and dtype."
         * (len({text.endswith(" of None") for text in texts}) > 1),
         "Pytrees need the same keys in the same order on all ranks."
