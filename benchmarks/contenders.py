@@ -30,6 +30,7 @@ class Contender(NamedTuple):
     python: str = sys.executable
     env: tuple[tuple[str, str], ...] = ()
     ranks: int = 2
+    worker: str = "worker.py"
 
 
 class Trial(NamedTuple):
@@ -59,7 +60,7 @@ class Job:
             subprocess.run([mpicc, "-O2", HERE / "worker.c", "-o", folder / "worker"], check=True)
         launcher = [contender.python, "-m", "rankwise", "run", "-n", str(contender.ranks)]
         self._process = subprocess.Popen(
-            [*launcher, str(HERE / "worker.py"), contender.library, str(folder)],
+            [*launcher, str(HERE / contender.worker), contender.library, str(folder)],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
