@@ -27,6 +27,7 @@ def pages(*, with_own_job):
     """A program that starts processes, or has to be the first to touch JAX, gets its own job."""
     special = re.compile(r"__main__|multiprocessing|initialize\(|Before the first use|os\.environ")
     chosen = [p for p in PAGES if program(p) and bool(special.search(program(p))) == with_own_job]
+    chosen = [p for p in chosen if p.name != "libraries.md"]  # It has tests of its own.
     return pytest.mark.parametrize("page", chosen, ids=lambda p: p.name)
 
 

@@ -67,12 +67,35 @@ def test_shallow_water_equals_one_rank_and_recovers_its_start(ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_spectral_poisson_equals_one_rank_with_its_gradient(tmp_path):
-    picture = tmp_path / "poisson.png"
-    text = output_of("spectral_poisson", 3, "--points", 15, "--picture", picture)
-    potential, gradient = numbers_after("jnp.fft on one rank:", text)
-    assert potential < 1e-13
-    assert gradient < 1e-13
+def test_turbulence_keeps_its_energy_budget_on_uneven_pencils(tmp_path):
+    picture = tmp_path / "turbulence.png"
+    args = ["--points", 13, "--viscosity", 0.02, "--time", 1, "--picture", picture]
+    alone, pencils = (
+        output_of("turbulence", None, *args),
+        output_of("turbulence", 4, *args, "--pencils"),
+    )
+    assert "on 2 x 2 ranks" in pencils
+    energy, lost = (np.array(numbers_after(word, pencils)) for word in ("energy", "dissipated"))
+    assert energy == pytest.approx(numbers_after("energy", alone), abs=1e-5)
+    assert energy + lost == pytest.approx([0.5] * 5, abs=1e-3)
+    assert lost[-1] > 0.05
+    assert has_colour(picture)
+
+
+@pytest.mark.slow
+def test_particle_in_cell_restarts_on_another_number_of_ranks(tmp_path):
+    picture, state = tmp_path / "plasma.png", tmp_path / "plasma.npy"
+    args = ["--particles", 1001, "--picture", picture, "--steps"]
+    straight = output_of("particle_in_cell", None, *args, 30)
+    first = output_of("particle_in_cell", 2, *args, 20, "--save", state)
+    second = output_of("particle_in_cell", 3, *args, 10, "--restart", state)
+    assert np.load(state).shape == (1001, 4)
+    assert "1001 particles" in second
+    assert numbers_after("energy", second) == pytest.approx(numbers_after("energy", straight), 1e-9)
+    for text in (first, second):
+        assert numbers_after("speed", text) == pytest.approx(
+            numbers_after("difference", text), 1e-4
+        )
     assert has_colour(picture)
 
 
