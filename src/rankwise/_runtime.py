@@ -74,14 +74,16 @@ def _under_unknown_launcher() -> bool:
 
 
 @contextlib.contextmanager
-def _notice_if_slow() -> Iterator[None]:
+def _notice_if_slow(
+    step: str = "`import rankwise`",
+    remedy: str = "Import rankwise on every rank, before any of them waits for another.",
+) -> Iterator[None]:
     launch = launchers.launch()
     size = (launch and launch.size) or 1
     seconds = Timing.of_job(size, None).warn_after / 4 + size / 50  # A large job starts slowly.
     text = (
         f"rankwise: warning: {f'rank {launch.rank}' if launch else 'this rank'} has waited for "
-        f"{seconds:.0f} seconds in `import rankwise`, which is collective. It goes on waiting. "
-        "Import rankwise on every rank, before any of them waits for another.\n"
+        f"{seconds:.0f} seconds in {step}, which is collective. It goes on waiting. {remedy}\n"
     )
     native.library().rw_schedule_notice(text.encode(), seconds)
     try:
@@ -102,7 +104,7 @@ def _join_job() -> None:
         executor.dispatch_inline_on_one_core()
         rank, size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
         if mpi_library.deferred and size > 1:
-            _comm.make_world.append(_start_world)
+            _comm.make_world.append(_start_world_late)
             native.library().rw_on_set_up(_monitor_if_all_ranks)
         else:
             _start_world()
@@ -136,6 +138,12 @@ def _for_mpi4jax() -> bool:
 def _all_ranks_import() -> bool:
     launch = launchers.launch()
     return launch is not None and roll_call.all_present(launch.size)
+
+
+def _start_world_late() -> None:
+    remedy = "Pass comm=, or import rankwise before mpi4jax on every rank."
+    with _notice_if_slow("the first use of the default communicator", remedy):
+        _start_world()
 
 
 def _start_world() -> None:

@@ -17,8 +17,8 @@ world, r = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
 """
 
 
-def plain_job(source, n=2):
-    return run_job(PLAIN + textwrap.dedent(source), n, {"RANKWISE_MPI4JAX": "notoken"})
+def plain_job(source, **env):
+    return run_job(PLAIN + textwrap.dedent(source), 2, {"RANKWISE_MPI4JAX": "notoken", **env})
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -78,16 +78,21 @@ def test_a_script_under_mpi4py_futures(tmp_path):
 
 @pytest.mark.slow
 def test_the_default_communicator_is_made_by_its_first_use():
-    """Rank 0 makes it in `import rankwise`."""
+    """Rank 0 makes it in `import rankwise`, so late that rank 1 says what it waits for."""
     source = """
+    import jax, time
     if r == 0:
+        time.sleep(world.recv())
         import rankwise
-    import jax, mpi4jax, rankwise as rw
+    import mpi4jax, rankwise as rw
     assert (rw.rank(), rw.size()) == (r, 2)
+    if r == 1:
+        world.send(1.5, 0)
     print(jax.jit(lambda x: mpi4jax.allreduce(x, MPI.SUM))(r + 1))
     """
-    job = plain_job(source)
+    job = plain_job(source, _RANKWISE_WARN_AFTER=1)
     assert (job.status, job.stdout) == (0, "3\n3\n"), job.stderr
+    assert "in the first use of the default communicator" in job.stderr
 
 
 @pytest.mark.slow
