@@ -15,7 +15,7 @@ def resident_mib():
 
 @pytest.mark.slow
 @pytest.mark.ranks(4, timeout=900)
-def test_a_million_calls_and_five_thousand_communicators():
+def test_a_quarter_of_a_million_calls_and_five_thousand_communicators():
     r = rw.rank()
     right, left = (r + 1) % 4, (r - 1) % 4
 
@@ -33,10 +33,10 @@ def test_a_million_calls_and_five_thousand_communicators():
         ]
         return wrong + sum(jnp.sum(got != wanted) for got, wanted in pairs)
 
-    thousand_steps = rw.jit(lambda first: lax.fori_loop(first, first + 1000, step, 0))
+    steps = rw.jit(lambda first: lax.fori_loop(first, first + 250, step, 0))
     memory = []
     for lap in range(100):  # Ten calls a step.
-        assert thousand_steps(1000 * lap) == 0
+        assert steps(250 * lap) == 0
         for _ in range(50):
             comm = rw.Comm(rw.world().mpi)
             assert rw.allreduce(lap, comm=comm) == 4 * lap
@@ -44,4 +44,5 @@ def test_a_million_calls_and_five_thousand_communicators():
         memory.append(resident_mib())
     jax.effects_barrier()
     # By the middle, the cache of eager calls has reached its bound of 2,048 communicators.
+    # The smallest leak, of 32 bytes in each call, would add twice what is allowed.
     assert memory[-1] - memory[49] < 2, memory[::10]

@@ -128,6 +128,12 @@ def assert_has(text, *patterns):
         assert re.search(pattern, text or ""), f"{pattern} is not in:\n{text}"
 
 
+def test_these_tests_have_the_intervals_of_a_real_job():
+    assert Timing.of_job(2, None) == TIMING and TIMING.alone_after == 8
+    large = Timing.of_job(10_000, None)
+    assert large.alone_after > large.grace > 4 * large.period > 4 * TIMING.period
+
+
 # Deadlocks
 
 

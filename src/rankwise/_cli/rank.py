@@ -16,6 +16,7 @@ import sys
 import time
 import types
 import zipfile
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,7 +28,7 @@ PACKAGE = Path(__file__).parent.parent
 PROGRAMS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def load(file: str, name: str) -> Any:
+def load(file: str, name: str) -> Callable[..., Any]:
     """A function from a file of this package that itself imports nothing from the package."""
     return runpy.run_path(str(PACKAGE / file))[name]
 
