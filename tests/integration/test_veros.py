@@ -1,4 +1,4 @@
-"""A real client of mpi4jax, unmodified. `.ci/veros` makes the environment and runs this."""
+"""A real client of mpi4jax, unmodified. `.ci/run veros` makes the environment and runs this."""
 
 import importlib.util
 from pathlib import Path
@@ -9,7 +9,7 @@ from jobs import rankwise_command, run_command
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("veros"), reason="needs Veros: run .ci/veros"),
+    pytest.mark.skipif(not importlib.util.find_spec("veros"), reason="needs Veros: .ci/run veros"),
 ]
 
 
