@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rankwise._comm import CommLike, resolve
+from rankwise._comm import CommLike, Group, resolve
 from rankwise._dispatch.jit import jit
 from rankwise._gmap.arguments import Arguments, Axes, Signature, axes_by_leaf, check_axes, position
 from rankwise._gmap.planner import Planner
-from rankwise._gmap.program import Axis, Flags, Program, on_bits, refuse_references
+from rankwise._gmap.program import Axis, MappedMask, Program, on_bits, refuse_references
 from rankwise._gmap.ranks import RowsOnRanks
 from rankwise._gmap.rows import Rows
 from rankwise._gmap.schedule import Layout, Schedule, enclosing, has_loop, lay_out
@@ -73,7 +73,9 @@ def gmap(
     distributed = has_loop(schedule, "distributed")
     task = _Task(f, axis_name, out_axes, local)
 
-    def gmapped(signature: Signature, layout: Layout, ranks: Any, leaves: list[Any]) -> Any:
+    def gmapped(
+        signature: Signature, layout: Layout, ranks: Group | None, leaves: list[Any]
+    ) -> Any:
         return task.run(signature, layout, ranks, leaves)
 
     compiled = (jit if distributed else jax.jit)(gmapped, static_argnums=(0, 1, 2))
@@ -193,7 +195,9 @@ class _Task:
         return axis.devices.split(jnp.moveaxis(y, 0, out_axis), out_axis)
 
 
-def _plan(axis: Axis, jaxpr: Any, mapped: Flags, out_axes: Axes, names: Sequence[str]) -> Program:
+def _plan(
+    axis: Axis, jaxpr: Any, mapped: MappedMask, out_axes: Axes, names: Sequence[str]
+) -> Program:
     for precise in (False, True):
         program = Planner(axis, precise).plan(jaxpr, mapped)
         triples = zip(names, program.mapped, out_axes, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from rankwise._gmap.program import Axis, Flags, Program, on_bits
+from rankwise._gmap.program import Axis, MappedMask, Program, on_bits
 from rankwise._gmap.rows import Rows, pad, partial_sum, pick, sum_dtype
 
 Groups = Sequence[Sequence[int]] | None
@@ -19,7 +19,7 @@ Rule = tuple[Callable[[jax.Array], jax.Array], bool]
 _SEGMENT = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
 
 
-def plan(axis: Axis, eqn: JaxprEqn, mapped: Flags) -> Program:
+def plan(axis: Axis, eqn: JaxprEqn, mapped: MappedMask) -> Program:
     """The program for a collective that is in `NAMES`."""
     rows = axis.rows
     if eqn.primitive.name == "axis_index":

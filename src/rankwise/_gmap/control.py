@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from rankwise._gmap.program import Flags, Program, either
+from rankwise._gmap.program import MappedMask, Program, either
 from rankwise._gmap.rewrites import while_operands
 from rankwise._jax import jaxprs
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _plan_body(
-    planner: "Planner", jaxpr: Any, before: Flags, carry: Flags, after: Flags = ()
+    planner: "Planner", jaxpr: Any, before: MappedMask, carry: MappedMask, after: MappedMask = ()
 ) -> Program:
     """A loop's body, with as much of the carry mapped as any iteration maps."""
     while True:
@@ -27,14 +27,14 @@ def _plan_body(
         carry = wider
 
 
-def scan(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
+def scan(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program:
     first, carried = jaxprs.scan_counts(eqn)
     second = first + carried
     body = _plan_body(
         planner, eqn.params["jaxpr"], mapped[:first], mapped[first:second], mapped[second:]
     )
 
-    def swap(values: Any, flags: Flags) -> list[Any]:
+    def swap(values: Any, flags: MappedMask) -> list[Any]:
         return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(values, flags, strict=True)]
 
     def run(*args: Any) -> list[Any]:
@@ -53,7 +53,7 @@ def scan(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
     return Program(run, body.mapped)
 
 
-def while_loop(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program | None:
+def while_loop(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program | None:
     """The loop's program, or None if rows may stop at different times."""
     test_flags, body_flags, carry_flags = while_operands(eqn, mapped)
     body = _plan_body(planner, eqn.params["body_jaxpr"], body_flags, carry_flags)
@@ -72,7 +72,7 @@ def while_loop(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program | No
     return Program(run, body.mapped)
 
 
-def cond(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program | None:
+def cond(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program | None:
     """The branch's program, or None if rows may choose differently."""
     if mapped[0]:
         return None
@@ -82,7 +82,7 @@ def cond(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program | None:
     return Program(lambda index, *args: lax.switch(index, runs, *args), flags)
 
 
-def checkpoint(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
+def checkpoint(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program:
     params = jaxprs.classic(eqn).params
     body = planner.plan(params["jaxpr"], mapped)
     prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 from jax.tree_util import Partial
 
-from rankwise._gmap.program import Axis, Flags, Program
+from rankwise._gmap.program import Axis, MappedMask, Program
 from rankwise._jax import jaxprs
 from rankwise._jax.patches.axis_names import only_named_axes
 
@@ -50,7 +50,7 @@ def rule_needs_axis(axis: Axis, eqn: JaxprEqn) -> bool:
     return any(jaxprs.mentions(inner, axis.name) for e in jaxpr.eqns for inner in jaxprs.walk(e))
 
 
-def custom_jvp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
+def custom_jvp(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program:
     primal = planner.plan(jaxprs.classic(eqn).params["call_jaxpr"], mapped)
     types, floating = _types(eqn.invars), _inexact(eqn.outvars)
 
@@ -80,7 +80,7 @@ def custom_jvp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
     return Program(call, primal.mapped)
 
 
-def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
+def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: MappedMask) -> Program:
     primal = planner.plan(jaxprs.classic(eqn).params["call_jaxpr"], mapped)
     axis, count, floating = planner.axis, len(eqn.outvars), _inexact(eqn.outvars)
 
@@ -104,7 +104,7 @@ def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
         return list(flat[:count]), Partial(pull, list(flat[count:]))
 
     def backward(
-        structure: Any, flags: Flags, moving: list[int], residuals: list[Any], cotangents: Any
+        structure: Any, flags: MappedMask, moving: list[int], residuals: list[Any], cotangents: Any
     ) -> tuple[Any, ...]:
         def one_row(*flat: Any) -> Any:
             return structure.unflatten(flat[: len(flags)])(list(flat[len(flags) :]))
@@ -135,7 +135,7 @@ def custom_vjp(planner: "Planner", eqn: JaxprEqn, mapped: Flags) -> Program:
     return Program(call, primal.mapped)
 
 
-def _conform(planner: "Planner", eqn: JaxprEqn, program: Program, wanted: Flags) -> Program:
+def _conform(planner: "Planner", eqn: JaxprEqn, program: Program, wanted: MappedMask) -> Program:
     if any(has and not want for has, want in zip(program.mapped, wanted, strict=True)):
         name = jaxprs.parts(jaxprs.classic(eqn).params["call_jaxpr"])[0].debug_info.func_name
         raise ValueError(

@@ -8,12 +8,12 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from rankwise._gmap import collectives, control, derivatives, rewrites, stretches
-from rankwise._gmap.program import Axis, Flags, Kind, Program, Step, Value, run_steps
+from rankwise._gmap.program import Axis, MappedMask, Program, Step, StepKind, Value, run_steps
 from rankwise._jax import jaxprs
 
 # Plain calls, and the parameter that holds the callee.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
-_REBUILT: dict[str, Callable[["Planner", JaxprEqn, Flags], Program | None]] = {
+_REBUILT: dict[str, Callable[["Planner", JaxprEqn, MappedMask], Program | None]] = {
     "scan": control.scan,
     "while": control.while_loop,
     "cond": control.cond,
@@ -36,7 +36,7 @@ class Planner:
         self.precise = precise
         self._uses: dict[JaxprEqn, bool] = {}
 
-    def plan(self, jaxpr: Any, mapped: Flags) -> Program:
+    def plan(self, jaxpr: Any, mapped: MappedMask) -> Program:
         """The program for a jaxpr whose arguments are mapped as given."""
         variables = jaxprs.parts(jaxpr)[0].invars
         inputs = [Value(v.aval, flag) for v, flag in zip(variables, mapped, strict=True)]
@@ -51,14 +51,14 @@ class Planner:
         return Program(run, tuple(value.mapped for value in results))
 
     def trace(
-        self, function: Callable[..., Any], types: Sequence[Any], mapped: Flags
+        self, function: Callable[..., Any], types: Sequence[Any], mapped: MappedMask
     ) -> tuple[Program, Any]:
         """The program for a function of one row, and the structure of its result."""
         with self.axis.in_scope():
             jaxpr, structure = jaxprs.trace(function, types)
         return self.plan(jaxpr, mapped), structure
 
-    def widen(self, program: Program, wanted: Flags) -> Program:
+    def widen(self, program: Program, wanted: MappedMask) -> Program:
         """`program`, with more of its results mapped."""
         return Program(
             lambda *args: self.axis.widen(program.run(*args), program.mapped, wanted), wanted
@@ -123,26 +123,26 @@ class _Listing:
         if self.planner.precise and any(mapped) and name in _REBUILT:
             program = _REBUILT[name](self.planner, eqn, mapped)
             if program is not None and not all(program.mapped):
-                return self._add(Kind.ALL, eqn, inputs, program)
+                return self._add(StepKind.ALL, eqn, inputs, program)
         plain = Program(functools.partial(jaxprs.apply, eqn), (any(mapped),) * len(eqn.outvars))
-        return self._add(Kind.EACH if any(mapped) else Kind.ONCE, eqn, inputs, plain)
+        return self._add(StepKind.EACH if any(mapped) else StepKind.ONCE, eqn, inputs, plain)
 
     def _add_collective(
-        self, eqn: JaxprEqn, inputs: tuple[Value, ...], mapped: Flags
+        self, eqn: JaxprEqn, inputs: tuple[Value, ...], mapped: MappedMask
     ) -> Sequence[Value]:
         if simpler := rewrites.simpler_collective(self.axis, eqn, any(mapped)):
             return self._add_function(simpler, eqn, inputs)
         program = collectives.plan(self.axis, eqn, mapped)
         accumulates = eqn.primitive.name == "psum" and mapped[0] and not program.mapped[0]
-        return self._add(Kind.SUM if accumulates else Kind.ALL, eqn, inputs, program)
+        return self._add(StepKind.SUM if accumulates else StepKind.ALL, eqn, inputs, program)
 
     def _add_rebuilt(
-        self, eqn: JaxprEqn, inputs: tuple[Value, ...], mapped: Flags
+        self, eqn: JaxprEqn, inputs: tuple[Value, ...], mapped: MappedMask
     ) -> Sequence[Value]:
         name = jaxprs.classic(eqn).name
         program = _REBUILT.get(name, _vectorized)(self.planner, eqn, mapped)
         if program is not None:
-            return self._add(Kind.ALL, eqn, inputs, program)
+            return self._add(StepKind.ALL, eqn, inputs, program)
         if name == "cond":
             return self._add_function(rewrites.every_branch(eqn), eqn, inputs)
         return self._add_function(rewrites.until_all_finish(self.axis, eqn), eqn, inputs)
@@ -155,7 +155,7 @@ class _Listing:
         return self.add_jaxpr(jaxpr, inputs)
 
     def _add(
-        self, kind: Kind, eqn: JaxprEqn, inputs: tuple[Value, ...], program: Program
+        self, kind: StepKind, eqn: JaxprEqn, inputs: tuple[Value, ...], program: Program
     ) -> Sequence[Value]:
         pairs = zip(eqn.outvars, program.mapped, strict=True)
         outputs = tuple(Value(variable.aval, flag) for variable, flag in pairs)
@@ -163,7 +163,7 @@ class _Listing:
         return outputs
 
 
-def _vectorized(planner: Planner, eqn: JaxprEqn, mapped: Flags) -> Program:
+def _vectorized(planner: Planner, eqn: JaxprEqn, mapped: MappedMask) -> Program:
     """Leave to `vmap`, over all rows at once, a use of the axis name that has no rule here."""
     axis = planner.axis
     if len(axis.rows.counts) > 1:

@@ -14,7 +14,7 @@ from rankwise._gmap.rows import Rows
 from rankwise._jax.patches.axis_names import only_named_axes
 from rankwise._ops import trees
 
-Flags = tuple[bool, ...]  # for each of some values, whether it is mapped
+MappedMask = tuple[bool, ...]  # for each of some values, whether it is mapped
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Axis:
         """The names that a program over all rows sees."""
         return only_named_axes(self.outer)
 
-    def widen(self, values: Sequence[Any], mapped: Flags, wanted: Flags) -> list[Any]:
+    def widen(self, values: Sequence[Any], mapped: MappedMask, wanted: MappedMask) -> list[Any]:
         """`values`, with those spread over the rows that are wanted mapped and are not."""
         return [
             self.rows.spread(x) if want and not has else x
@@ -54,10 +54,10 @@ class Program:
     """A function over all rows, and which of its results are mapped."""
 
     run: Callable[..., Sequence[Any]]
-    mapped: Flags
+    mapped: MappedMask
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     ONCE = enum.auto()  # of uniform values only
     EACH = enum.auto()  # for each row apart
     SUM = enum.auto()  # of one mapped value, over the rows
@@ -74,7 +74,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    kind: Kind
+    kind: StepKind
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     run: Callable[..., Sequence[Any]]
@@ -98,7 +98,7 @@ def refuse_references(types: Iterable[Any]) -> None:
         )
 
 
-def either(*flags: Flags) -> Flags:
+def either(*flags: MappedMask) -> MappedMask:
     return tuple(map(any, zip(*flags, strict=True)))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rankwise._gmap.loops import Loop
-from rankwise._gmap.program import Axis, Kind, Step, Value, refuse_references, run_steps
+from rankwise._gmap.program import Axis, Step, StepKind, Value, refuse_references, run_steps
 
 # A value is computed again if it is this many times as large as a pass's inputs, ...
 _LARGE = 4
@@ -46,13 +46,13 @@ class _Cutter:
 
     def add(self, step: Step, index: int) -> None:
         waits = not self.awaited.isdisjoint(step.inputs)
-        if step.kind in (Kind.EACH, Kind.SUM):
+        if step.kind in (StepKind.EACH, StepKind.SUM):
             if waits:
                 self.close(index, may_repeat=True)
             self.stretch.append(step)
             self.has_effects |= bool(step.effects)
-            (self.made if step.kind is Kind.EACH else self.awaited).update(step.outputs)
-        elif step.kind is Kind.ONCE and not step.effects:
+            (self.made if step.kind is StepKind.EACH else self.awaited).update(step.outputs)
+        elif step.kind is StepKind.ONCE and not step.effects:
             (self.after if waits else self.done).append(step)
             self.awaited.update(step.outputs if waits else ())
         else:
@@ -62,8 +62,8 @@ class _Cutter:
 
     def close(self, index: int, may_repeat: bool = False) -> None:
         """End the stretch before step `index`."""
-        rowwise = [step for step in self.stretch if step.kind is Kind.EACH]
-        sums = [step for step in self.stretch if step.kind is Kind.SUM]
+        rowwise = [step for step in self.stretch if step.kind is StepKind.EACH]
+        sums = [step for step in self.stretch if step.kind is StepKind.SUM]
         live = [v for step in rowwise for v in step.outputs if self.last_use.get(v, -1) >= index]
         large = self._large(live) if may_repeat else set()
         kept = [value for value in live if value not in large]
@@ -119,4 +119,4 @@ def _pass(axis: Axis, steps: list[Step], kept: list[Value], sums: list[Step]) ->
         summed = axis.rows.combine(partial, "sum")
         return stacked + [x.astype(v.aval.dtype) for x, v in zip(summed, totals, strict=True)]
 
-    return Step(Kind.ALL, (*mapped, *uniform), (*kept, *totals), run, effects)
+    return Step(StepKind.ALL, (*mapped, *uniform), (*kept, *totals), run, effects)

@@ -13,8 +13,6 @@ from jax.typing import DTypeLike
 
 from rankwise._jax.effects import Uses
 
-Tracer = jax.core.Tracer
-
 with jax.core.eval_context():
     _EAGER = find_top_trace(())
 

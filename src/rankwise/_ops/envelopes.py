@@ -70,7 +70,7 @@ def envelope(
 
 
 def _integer(name: str, value: Tag) -> int | jax.Array:
-    if not isinstance(value, tracing.Tracer):
+    if not isinstance(value, jax.core.Tracer):
         return trees.static_int(name, value)
     if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(

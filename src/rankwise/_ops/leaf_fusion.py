@@ -10,9 +10,7 @@ from jax.typing import DTypeLike
 from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._primitives import anchors, fusion
-
-Shape = tuple[int, ...]
-Arrays = Sequence[jax.Array]
+from rankwise._primitives.typing import Arrays, Shape
 
 
 def by_dtype(dtypes: Sequence[DTypeLike]) -> list[list[int]]:

@@ -12,7 +12,6 @@ from rankwise import _comm
 from rankwise._comm import CommLike, Group
 from rankwise._core import sites
 from rankwise._core.native import Kind
-from rankwise._jax import tracing
 from rankwise._ops import trees
 from rankwise._ops.collectives import check_root, check_rows, run, scatter_rows
 from rankwise._ops.leaf_fusion import fused
@@ -23,7 +22,7 @@ from rankwise._primitives.call import Call, Origin, Type
 
 
 def _static_counts(counts: Any, group: Group) -> tuple[int, ...]:
-    if isinstance(counts, jax.Array) and not isinstance(counts, tracing.Tracer):
+    if isinstance(counts, jax.Array) and not isinstance(counts, jax.core.Tracer):
         counts = np.asarray(counts)
     if (
         not hasattr(counts, "__len__")

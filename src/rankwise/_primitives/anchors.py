@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from rankwise._jax import tracing
+from rankwise._primitives.typing import Arrays, Axes, Tangents
 
 _anchor_p = Primitive("rankwise_anchor")
 _tie_p = Primitive("rankwise_tie")
@@ -60,7 +61,7 @@ def no_cotangents(operands: Sequence[Any]) -> list[Any]:
     return [ad.Zero(x.aval) if ad.is_undefined_primal(x) else None for x in operands]
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
@@ -68,11 +69,11 @@ def _empty(*_: Any, shape: tuple[int, ...]) -> Any:
     return jnp.zeros(shape, np.float32)
 
 
-def _anchor_jvp(primals: Any, tangents: Any, *, shape: tuple[int, ...]) -> Any:
+def _anchor_jvp(primals: Arrays, tangents: Tangents, *, shape: tuple[int, ...]) -> Any:
     return _anchor_p.bind(*primals, shape=shape), _anchor_p.bind(*nonzero(tangents), shape=shape)
 
 
-def _anchor_batch(size: int, operands: Any, axes: Any, *, shape: tuple[int, ...]) -> Any:
+def _anchor_batch(size: int, operands: Arrays, axes: Axes, *, shape: tuple[int, ...]) -> Any:
     if all(axis is None for axis in axes):
         return _anchor_p.bind(*operands, shape=shape), None
     return _anchor_p.bind(*operands, shape=(size, *shape)), 0
@@ -90,14 +91,14 @@ tracing.define_rules(
 )
 
 
-def _tie_jvp(primals: Any, tangents: Any) -> Any:
+def _tie_jvp(primals: Arrays, tangents: Any) -> Any:
     (x, anchor), (x_dot, anchor_dot) = primals, tangents
     if is_inexact(x.dtype) and type(anchor_dot) is not ad.Zero:
         x_dot = tie(ad.instantiate_zeros(x_dot), anchor_dot)
     return tie(x, anchor), x_dot
 
 
-def _tie_batch(size: int, operands: Any, axes: Any) -> Any:
+def _tie_batch(size: int, operands: Arrays, axes: Axes) -> Any:
     (x, anchor), (axis, anchor_axis) = operands, axes
     if axis is None and anchor_axis is not None:
         x, axis = batching.bdim_at_front(x, None, size), 0
@@ -122,7 +123,7 @@ def _empties(*_: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
     return [np.zeros(shape, np.float32) for shape in shapes]
 
 
-def _each_jvp(primals: Any, tangents: Any, *, shapes: Sequence[tuple[int, ...]]) -> Any:
+def _each_jvp(primals: Arrays, tangents: Tangents, *, shapes: Sequence[tuple[int, ...]]) -> Any:
     links = _each_p.bind(*primals, shapes=shapes)
     moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     dots = _each_p.bind(*nonzero(tangents), shapes=tuple(shapes[index] for index in moving))
@@ -130,7 +131,9 @@ def _each_jvp(primals: Any, tangents: Any, *, shapes: Sequence[tuple[int, ...]])
     return links, [found.get(i, tracing.zero_tangent(link)) for i, link in enumerate(links)]
 
 
-def _each_batch(size: int, operands: Any, axes: Any, *, shapes: Sequence[tuple[int, ...]]) -> Any:
+def _each_batch(
+    size: int, operands: Arrays, axes: Axes, *, shapes: Sequence[tuple[int, ...]]
+) -> Any:
     pairs = zip(shapes, axes, strict=True)
     batched = tuple(shape if axis is None else (size, *shape) for shape, axis in pairs)
     return _each_p.bind(*operands, shapes=batched), [axis if axis is None else 0 for axis in axes]
@@ -152,7 +155,7 @@ def _first_half(*operands: Any) -> list[Any]:
     return list(operands[: len(operands) // 2])
 
 
-def _follow_jvp(primals: Any, tangents: Any) -> Any:
+def _follow_jvp(primals: Arrays, tangents: Tangents) -> Any:
     values = _follow_p.bind(*primals)
     triples = zip(values, tangents, tangents[len(values) :], strict=False)
     return values, [
@@ -161,7 +164,7 @@ def _follow_jvp(primals: Any, tangents: Any) -> Any:
     ]
 
 
-def _follow_transpose(cts: Any, *operands: Any) -> list[Any]:
+def _follow_transpose(cts: Tangents, *operands: Any) -> list[Any]:
     own = [ct if ad.is_undefined_primal(x) else None for ct, x in zip(cts, operands, strict=False)]
     return [*own, *no_cotangents(operands[len(cts) :])]
 

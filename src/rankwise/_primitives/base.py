@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -19,6 +20,7 @@ from rankwise._jax.patches import kept_effects
 from rankwise._primitives import lowering
 from rankwise._primitives.anchors import anchors, nonzero
 from rankwise._primitives.call import Call, Origin
+from rankwise._primitives.typing import Arrays, Axes, Cotangents, LinearOperands, Tangents
 
 
 class Operation:
@@ -39,28 +41,32 @@ class Operation:
     def arity(self, call: Call) -> int:
         return 1
 
-    def results(self, call: Call, *operands: Any) -> list[Any]:
+    def results(self, call: Call, *operands: Any) -> list[ShapedArray]:
         raise NotImplementedError
 
-    def expand(self, call: Call, origin: Origin | jax.Array, *operands: Any) -> list[Any]:
+    def expand(self, call: Call, origin: Origin | jax.Array, *operands: Any) -> list[jax.Array]:
         raise NotImplementedError
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: "Links") -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: "Links"
+    ) -> tuple[Arrays, Tangents]:
         raise NotImplementedError
 
-    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+    def with_constants(self, call: Call, tangents: Tangents, anchored: tuple[bool, ...]) -> Call:
         """Notes the leaves that have no tangent. `anchored` says that of each of the anchors."""
         return call._replace(constant=anchored)
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
         """Returns a cotangent or `None` for each own operand. `known` are anchors to pass on."""
         raise NotImplementedError
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         """Returns the own operands of the batched call, and the batch axis of each result."""
         raise NotImplementedError
 
-    def __call__(self, call: Call, origin: Origin, *operands: Any) -> list[Any]:
+    def __call__(self, call: Call, origin: Origin, *operands: Any) -> list[jax.Array]:
         guards.check_call()
         if tracing.is_eager():
             return self._run_now(*operands, call=call, origin=origin)
@@ -70,13 +76,15 @@ class Operation:
         uses = Uses(origin.slot if call.kind.is_collective else None, call.replicated)
         return self.results(call, *operands[: self.arity(call)]), {ORDER, uses}
 
-    def _lower(self, *operands: Any, call: Call, origin: Origin | jax.Array) -> list[Any]:
+    def _lower(
+        self, *operands: jax.Array, call: Call, origin: Origin | jax.Array
+    ) -> list[jax.Array]:
         own = [tracing.unsharded(x) for x in operands[: self.arity(call)]]
         expected = self.results(call, *map(jax.typeof, own))
         pairs = zip(self.expand(call, origin, *own), expected, strict=True)
         return [tracing.with_weak_type(result, aval.weak_type) for result, aval in pairs]
 
-    def _run_now(self, *operands: Any, call: Call, origin: Origin) -> list[Any]:
+    def _run_now(self, *operands: jax.Array, call: Call, origin: Origin) -> list[jax.Array]:
         if tracing.jit_is_disabled():
             with jax.disable_jit(False):
                 return self._run_now(*operands, call=call, origin=origin)
@@ -86,7 +94,7 @@ class Operation:
         arguments = _as_array(origin), *operands[: self.arity(call)]
         return tokens.run(_program(self, call, threading.get_ident()), slots, arguments, {})
 
-    def _jvp(self, primals: Any, tangents: Any, *, call: Call, origin: Origin) -> Any:
+    def _jvp(self, primals: Arrays, tangents: Tangents, *, call: Call, origin: Origin) -> Any:
         kept_effects.check_derivative()
         own = self.arity(call)
         links = Links(primals[own:], tangents[own:])
@@ -95,7 +103,7 @@ class Operation:
             call = self.with_constants(call, tangents[:own], tuple(map(is_zero, tangents[own:])))
         return self.jvp(call, origin, primals[:own], tangents[:own], links)
 
-    def _transpose(self, cts: Any, *operands: Any, call: Call, origin: Origin) -> list[Any]:
+    def _transpose(self, cts: Tangents, *operands: Any, call: Call, origin: Origin) -> list[Any]:
         own = self.arity(call)
         known = [anchor for anchor in operands[own:] if not ad.is_undefined_primal(anchor)]
         found = self.transpose(call, origin, cts, operands[:own], known)
@@ -105,7 +113,7 @@ class Operation:
             for x, ct in zip(operands, found, strict=True)
         ]
 
-    def _batch(self, size: int, operands: Any, axes: Any, *, call: Call, origin: Origin) -> Any:
+    def _batch(self, size: int, operands: Arrays, axes: Axes, *, call: Call, origin: Origin) -> Any:
         if all(axis is None for axis in axes) and not call.zero_cotangent:
             results = self(call, origin, *operands)
             return results, [None] * len(results)
@@ -126,7 +134,7 @@ class Links:
         return [*self.primal, *anchors(*primal_operands), *self._tangents]
 
 
-def batch_axis_at(x: Any, axis: int | None, size: int, place: int = 0) -> Any:
+def batch_axis_at(x: jax.Array, axis: int | None, size: int, place: int = 0) -> Any:
     """Ranks may batch along different axes, so the batch travels in a fixed place."""
     if axis is not None:
         return jnp.moveaxis(x, axis, place)
@@ -138,7 +146,7 @@ def is_zero(ct: Any) -> bool:
     return type(ct) is ad.Zero
 
 
-def aval_of(x: Any) -> Any:
+def aval_of(x: Any) -> ShapedArray:
     return x.aval if ad.is_undefined_primal(x) else jax.typeof(x)
 
 

@@ -5,7 +5,7 @@ Those that cut or join do so along axis 0, into even blocks or by `call.counts`.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
+from jax.typing import ArrayLike
 
 from rankwise._core import mpi_library, native
 from rankwise._core.native import Kind
@@ -21,11 +22,12 @@ from rankwise._primitives.anchors import anchors
 from rankwise._primitives.base import Links, Operation, aval_of, batch_axis_at, is_zero
 from rankwise._primitives.call import Call, Origin
 from rankwise._primitives.lowering import call_core, wire_dtype
+from rankwise._primitives.typing import Arrays, Axes, Cotangents, LinearOperands, Tangents
 
 _OF_KIND: dict[Kind, "Collective"] = {}
 
 
-def collective(call: Call, origin: Origin, x: Any, *links: Any) -> jax.Array:
+def collective(call: Call, origin: Origin, x: ArrayLike, *links: jax.Array) -> jax.Array:
     return _OF_KIND[call.kind](call, origin, x, *links)[0]
 
 
@@ -48,10 +50,10 @@ class Collective(Operation):
         self.transposed_kind, self.rows = transpose, rows
         _OF_KIND[kind] = self
 
-    def results(self, call: Call, x: Any) -> list[Any]:
+    def results(self, call: Call, x: ShapedArray) -> list[ShapedArray]:
         return [ShapedArray(result_shape(call, x.shape), x.dtype, x.weak_type)]
 
-    def expand(self, call: Call, origin: Any, x: Any) -> list[Any]:
+    def expand(self, call: Call, origin: Origin | jax.Array, x: jax.Array) -> list[jax.Array]:
         wire = wire_dtype(x.dtype, call.kind)
         # The window publishes a piece before it overwrites it, which MPI's exchanges cannot do.
         exchanges = call.kind in (Kind.ALLTOALL, Kind.PERMUTE)
@@ -73,7 +75,9 @@ class Collective(Operation):
             return [jnp.full(x.shape, _identity(call.op, x.dtype), x.dtype)]
         return [y.astype(x.dtype)]
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: Links
+    ) -> tuple[Arrays, Tangents]:
         (x,), x_dot = primals, ad.instantiate_zeros(tangents[0])
         (y,) = self(call, origin, x, *links.primal)
         if call.op == "sum":
@@ -81,7 +85,9 @@ class Collective(Operation):
         known = y if call.kind == Kind.ALLREDUCE else None
         return [y], [nonlinear_tangent(call, origin, x, x_dot, known)]
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
         if call.op != "sum":
             raise NotImplementedError(
                 f"rankwise: {call.name} is not linear, so it has no transpose. Use jax.vjp."
@@ -96,7 +102,7 @@ class Collective(Operation):
         pairs = zip(call.local[1::2], call.local[::2], strict=True)  # Each lane runs backwards.
         return call._replace(kind=self.transposed_kind, local=sum(pairs, ()))
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         place = 0 if self.rows is None or len(call.local) == 2 else 1
         return [batch_axis_at(operands[0], axes[0], size, place)], [place]
 
@@ -104,10 +110,10 @@ class Collective(Operation):
 class _Shared(Collective):
     """The identity. It has the effects of its transpose, so that no rank drops it."""
 
-    def expand(self, call: Call, origin: Any, x: Any) -> list[Any]:
+    def expand(self, call: Call, origin: Origin | jax.Array, x: jax.Array) -> list[jax.Array]:
         return [x]
 
-    def _run_now(self, *operands: Any, call: Call, origin: Origin) -> list[Any]:
+    def _run_now(self, *operands: jax.Array, call: Call, origin: Origin) -> list[jax.Array]:
         return [jnp.asarray(operands[0])]
 
 
@@ -139,7 +145,7 @@ Collective(Kind.BARRIER, transpose=Kind.BARRIER)
 _Shared(Kind.HOLD, transpose=Kind.ALLREDUCE, name="shared")
 
 
-def _identity(op: str, dtype: Any) -> Any:
+def _identity(op: str, dtype: np.dtype) -> Any:
     if dtype == np.bool_:
         return op in ("prod", "min", "and")
     if op not in ("max", "min"):
@@ -151,7 +157,9 @@ def _identity(op: str, dtype: Any) -> Any:
     return -largest if op == "max" else largest
 
 
-def nonlinear_tangent(call: Call, origin: Origin, x: Any, x_dot: Any, y: Any = None) -> Any:
+def nonlinear_tangent(
+    call: Call, origin: Origin, x: jax.Array, x_dot: jax.Array, y: Any = None
+) -> Any:
     """The tangent of a reduction that is no sum. `y` is the allreduce of `x`, if that is at hand.
 
     It is the sum of `weight * x_dot`. For a product the weight is the product of the other ranks,
@@ -183,7 +191,7 @@ def nonlinear_tangent(call: Call, origin: Origin, x: Any, x_dot: Any, y: Any = N
     return collective(call._replace(op="sum"), origin, weighted, *anchors(x)).astype(dtype)
 
 
-def _prefix_tangent(call: Call, origin: Origin, x: Any, x_dot: Any) -> Any:
+def _prefix_tangent(call: Call, origin: Origin, x: jax.Array, x_dot: jax.Array) -> Any:
     """Each rank has its own weights, so this scans (value, tangent, ties) in log2(size) shifts."""
     direction = -1 if call.flags & native.REVERSE else 1
     links = anchors(x)
@@ -220,7 +228,7 @@ class _AllToAllV(Operation):
     def arity(self, call: Call) -> int:
         return 2
 
-    def results(self, call: Call, x: Any, counts: Any) -> list[Any]:
+    def results(self, call: Call, x: ShapedArray, counts: ShapedArray) -> list[ShapedArray]:
         lead = counts.shape[:-1]
         shape = (*lead, *call.local, *x.shape[len(lead) + 1 :])
         return [
@@ -228,7 +236,9 @@ class _AllToAllV(Operation):
             ShapedArray(counts.shape, counts.dtype),
         ]
 
-    def expand(self, call: Call, origin: Any, x: Any, counts: Any) -> list[Any]:
+    def expand(
+        self, call: Call, origin: Origin | jax.Array, x: jax.Array, counts: jax.Array
+    ) -> list[jax.Array]:
         if counts.ndim > 1:  # Batched counts: one exchange for each batch element.
             return lax.map(lambda pair: self.expand(call, origin, *pair), (x, counts))
         wire = wire_dtype(x.dtype, call.kind)
@@ -244,24 +254,28 @@ class _AllToAllV(Operation):
         )
         return [y.astype(x.dtype), received]
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: Links
+    ) -> tuple[Arrays, Tangents]:
         x, counts = primals
         y, received = self(call, origin, x, counts, *links.primal)
         x_dot = ad.instantiate_zeros(tangents[0])
         y_dot, _ = self(call.tangent(), origin, x_dot, counts, *links.tangent(x))
         return [y, received], [y_dot, tracing.zero_tangent(received)]
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
         # Every row returns to where it came from. The counts go first, since under
         # `linear_transpose` no forward call has exchanged them.
-        x, counts = operands
+        x, counts = operands[0], cast(jax.Array, operands[1])
         last = counts.ndim - 1
         swap = call.transposed(zero_cotangent=False, kind=Kind.ALLTOALL, local=())
         received = jnp.moveaxis(collective(swap, origin, jnp.moveaxis(counts, last, 0)), 0, last)
         back = call.transposed(zero_cotangent=is_zero(cts[0]), local=(aval_of(x).shape[last],))
         return [self(back, origin, ad.instantiate_zeros(cts[0]), received, *known)[0], None]
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         (x, counts), (axis, counts_axis) = operands, axes
         if counts_axis is None:
             place = counts.ndim  # Just after the rows.

@@ -18,37 +18,37 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from rankwise._core import native
 from rankwise._jax import tracing
-from rankwise._jax.lowering import devices_of
+from rankwise._jax.rule_context import devices_of
+from rankwise._primitives.typing import Arrays, Axes, Shape, Tangents
 
-_Shape = tuple[int, ...]
 _FEW = 8  # Up to here XLA's own kernels are worth compiling, since it can fuse them with others.
 
 _join_p = Primitive("rankwise_join")
 _split_p = Primitive("rankwise_split")
 
 
-def join(arrays: Sequence[Any], lead: _Shape, widths: Sequence[int]) -> jax.Array:
+def join(arrays: Sequence[Any], lead: Shape, widths: Sequence[int]) -> jax.Array:
     return _join_p.bind(*arrays, lead=lead, widths=tuple(widths))[0]
 
 
-def split(whole: Any, widths: Sequence[int], shapes: Sequence[_Shape]) -> list[jax.Array]:
+def split(whole: jax.Array, widths: Sequence[int], shapes: Sequence[Shape]) -> list[jax.Array]:
     return _split_p.bind(whole, widths=tuple(widths), shapes=tuple(shapes))
 
 
-def _join_in_xla(*arrays: Any, lead: _Shape, widths: _Shape) -> list[Any]:
+def _join_in_xla(*arrays: Any, lead: Shape, widths: Shape) -> list[Any]:
     arrays = tuple(map(tracing.unsharded, arrays))
     flat = [lax.reshape(x, (*lead, width)) for x, width in zip(arrays, widths, strict=True)]
     return [tracing.with_weak_type(lax.concatenate(flat, len(lead)), False)]
 
 
-def _split_in_xla(whole: Any, *, widths: _Shape, shapes: tuple[_Shape, ...]) -> list[Any]:
+def _split_in_xla(whole: jax.Array, *, widths: Shape, shapes: tuple[Shape, ...]) -> list[Any]:
     parts = lax.split(
         tracing.with_weak_type(tracing.unsharded(whole), False), widths, whole.ndim - 1
     )
     return [lax.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _join_transpose(cts: Any, *arrays: Any, lead: _Shape, widths: _Shape) -> list[Any]:
+def _join_transpose(cts: Tangents, *arrays: Any, lead: Shape, widths: Shape) -> list[Any]:
     shapes = [x.aval.shape if ad.is_undefined_primal(x) else np.shape(x) for x in arrays]
     parts = split(ad.instantiate_zeros(cts[0]), widths, shapes)
     return [
@@ -56,22 +56,22 @@ def _join_transpose(cts: Any, *arrays: Any, lead: _Shape, widths: _Shape) -> lis
     ]
 
 
-def _split_transpose(cts: Any, whole: Any, *, widths: _Shape, shapes: Any) -> list[Any]:
+def _split_transpose(cts: Tangents, whole: jax.Array, *, widths: Shape, shapes: Any) -> list[Any]:
     return [join([ad.instantiate_zeros(ct) for ct in cts], whole.aval.shape[:-1], widths)]
 
 
 def _define(
-    primitive: Any,
+    primitive: Primitive,
     in_xla: Callable[..., Any],
-    shapes_of: Callable[..., Sequence[_Shape]],
+    shapes_of: Callable[..., Sequence[Shape]],
     transpose: Callable[..., Any],
     batched: Callable[..., dict[str, Any]],
 ) -> None:
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    def jvp(primals: Arrays, tangents: Tangents, **params: Any) -> Any:
         linear = primitive.bind(*map(ad.instantiate_zeros, tangents), **params)
         return primitive.bind(*primals, **params), linear
 
-    def batch(size: int, operands: Any, axes: Any, **params: Any) -> Any:
+    def batch(size: int, operands: Arrays, axes: Axes, **params: Any) -> Any:
         axis = None if all(axis is None for axis in axes) else 0
         if axis is not None:
             operands = [
@@ -81,8 +81,8 @@ def _define(
         results = primitive.bind(*operands, **params)
         return results, [axis] * len(results)
 
-    def on_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
-        whole = (ctx.avals_out if primitive is _join_p else ctx.avals_in)[0]
+    def on_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        whole: Any = (ctx.avals_out if primitive is _join_p else ctx.avals_in)[0]
         few = len(params["widths"]) <= _FEW
         if few or tracing.bits(whole.dtype) < 8 or devices_of(ctx)[0] > 1:
             return mlir.lower_fun(in_xla)(ctx, *operands, **params)

@@ -17,8 +17,7 @@ from jax.sharding import PartitionSpec
 
 from rankwise._core import native, sites
 from rankwise._core.native import Kind
-from rankwise._jax import lowering as contexts
-from rankwise._jax import tracing
+from rankwise._jax import rule_context, tracing
 from rankwise._jax.effects import ORDER, Uses
 from rankwise._jax.patches import host_callbacks
 from rankwise._primitives.call import Call, Origin
@@ -38,7 +37,7 @@ def register(primitive: Primitive, rule: Callable[..., Any], platform: str | Non
     _cached_rules.append(registration)
 
 
-def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
+def wire_dtype(dtype: np.dtype, kind: Kind) -> np.dtype[Any]:
     """Narrow floats are reduced as float32, and what XLA packs into part of a byte is widened."""
     bits = tracing.bits(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
@@ -48,7 +47,7 @@ def wire_dtype(dtype: Any, kind: Kind) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
-def type_code(dtype: Any) -> int:
+def type_code(dtype: np.dtype) -> int:
     return _TYPE_CODES.get(np.dtype(dtype).name, _TYPE_CODES["bytes"])
 
 
@@ -123,14 +122,14 @@ def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax
     )(first, *operands)
 
 
-def _lower(platform_rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
-    if contexts.is_export(ctx):
+def _lower(platform_rule: Any, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    if rule_context.is_export(ctx):
         raise NotImplementedError(
             "rankwise: a function that communicates cannot be exported, because it holds this "
             "job's numbers for its communicators. Export the computation between the calls, or "
             "use JAX's persistent compilation cache to save compile time."
         )
-    devices, manual = contexts.devices_of(ctx)
+    devices, manual = rule_context.devices_of(ctx)
     if devices > 1 and not params["placed"]:
         if manual > 1:
             raise ValueError(
@@ -138,26 +137,32 @@ def _lower(platform_rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
                 "device would communicate as if it were the rank. Move the call outside, or map "
                 'with rw.gmap and a schedule such as [("distributed", None), ("parallel", None)].'
             )
-        on_first = functools.partial(_on_first_device, contexts.mesh_of(ctx))
+        on_first = functools.partial(_on_first_device, rule_context.mesh_of(ctx))
         return mlir.lower_fun(on_first)(ctx, *operands, **params)
-    contexts.note_use(ctx, params["slot"])
+    rule_context.note_use(ctx, params["slot"])
     return platform_rule(ctx, operands, params["fields"], in_place=params["in_place"])
 
 
-def _by_handler(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
-    return contexts.custom_call(ctx, "rankwise", operands, fields, in_place=in_place)
+def _by_handler(
+    ctx: mlir.LoweringRuleContext, operands: Any, fields: Sequence[int], *, in_place: bool
+) -> Any:
+    return rule_context.custom_call(ctx, "rankwise", operands, fields, in_place=in_place)
 
 
-def _on_cuda(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
+def _on_cuda(
+    ctx: mlir.LoweringRuleContext, operands: Any, fields: Sequence[int], *, in_place: bool
+) -> Any:
     # A CUDA-aware MPI cannot exchange in place, and the core would copy the operand to the host.
     exchanges = fields[0] in _EXCHANGING
     # Without the barriers, XLA fuses a slice or an update into the call, and aborts on its token.
-    operands = contexts.barrier(ctx, ctx.avals_in, operands)
+    operands = rule_context.barrier(ctx, ctx.avals_in, operands)
     results = _by_handler(ctx, operands, fields, in_place=in_place and not exchanges)
-    return contexts.barrier(ctx, ctx.avals_out, results)
+    return rule_context.barrier(ctx, ctx.avals_out, results)
 
 
-def _by_callback(ctx: Any, operands: Any, fields: Any, *, in_place: bool) -> Any:
+def _by_callback(
+    ctx: mlir.LoweringRuleContext, operands: Any, fields: Sequence[int], *, in_place: bool
+) -> Any:
     # JAX lowers equal equations once, but on a TPU each callback needs channels of its own.
     while _cached_rules:
         _cached_rules.pop()(cacheable=False)

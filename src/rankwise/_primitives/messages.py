@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
@@ -20,6 +21,7 @@ from rankwise._primitives.anchors import is_inexact
 from rankwise._primitives.base import Links, Operation, batch_axis_at, is_zero
 from rankwise._primitives.call import Call, Origin, Type
 from rankwise._primitives.lowering import call_core, type_code
+from rankwise._primitives.typing import Arrays, Axes, Cotangents, LinearOperands, Tangents
 
 NO_PEER = np.int32(native.NO_PEER)
 
@@ -54,7 +56,7 @@ def swapped(envelope: Sequence[Any]) -> list[Any]:
     return [*envelope[2:4], *envelope[:2]]
 
 
-def batch_envelope(call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], bool]:
+def batch_envelope(call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[list[Any], bool]:
     """Batches an envelope and the arrays after it, and says whether the envelope has rows."""
     has_rows = np.ndim(operands[0]) > 0 or any(axis is not None for axis in axes[:4])
     batched = [
@@ -79,13 +81,15 @@ class _Transfer(Operation):
     def arity(self, call: Call) -> int:
         return 4 + len(call.types)
 
-    def results(self, call: Call, dest: Any, *_: Any) -> list[Any]:
+    def results(self, call: Call, dest: ShapedArray, *_: ShapedArray) -> list[ShapedArray]:
         return [
             *avals(call.like, call.batch),
             ShapedArray((*dest.shape, 2), np.dtype(np.int32)),
         ]
 
-    def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
+    def expand(
+        self, call: Call, origin: Origin | jax.Array, *operands: jax.Array
+    ) -> list[jax.Array]:
         sent, like = (constant_leaves.on_wire(call, types) for types in (call.types, call.like))
         message = wire.pack(constant_leaves.append(call, operands[4:]), sent, call.batch, call.kind)
         arrived, status = call_core(
@@ -103,7 +107,7 @@ class _Transfer(Operation):
             status,
         ]
 
-    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+    def with_constants(self, call: Call, tangents: Tangents, anchored: tuple[bool, ...]) -> Call:
         """A result has a tangent if its `like` has, or the leaf that is sent in its place."""
         sent = tuple(map(is_zero, tangents[4:]))
         partners = sent if len(sent) == len(anchored) else [all(sent)] * len(anchored)
@@ -112,7 +116,9 @@ class _Transfer(Operation):
             constant=inexact(sent, call.types), constant_like=like and inexact(like, call.like)
         )
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: Links
+    ) -> tuple[Arrays, Tangents]:
         *ys, status = results = self(call, origin, *primals, *links.primal)
         dest, tag, source, recvtag = primals[:4]
         if call.wildcard:  # The tangent comes from the rank that really sent.
@@ -131,7 +137,9 @@ class _Transfer(Operation):
             tracing.zero_tangent(status),
         ]
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
         # Cotangents retrace the messages: peers and tags swap places.
         sent = inexact(cts[:-1], call.like)
         back = call.transposed(
@@ -147,7 +155,7 @@ class _Transfer(Operation):
         arrived = self(back, origin, *envelope, *map(ad.instantiate_zeros, sent), *known)
         return [*[None] * 4, *spread(arrived, call.types, [None] * len(call.types))]
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         batched, has_rows = batch_envelope(call, size, operands, axes)
         return batched, [*[0] * len(call.like), 0 if has_rows else None]
 

@@ -7,6 +7,7 @@ transpose into each other: a backward pass starts where the forward pass waited.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
@@ -29,6 +30,7 @@ from rankwise._primitives.messages import (
     spread_tangents,
     swapped,
 )
+from rankwise._primitives.typing import Arrays, Axes, Cotangents, LinearOperands, Tangents
 
 
 def _linear(call: Call) -> Call:
@@ -60,10 +62,12 @@ class _Start(Operation):
     def arity(self, call: Call) -> int:
         return 4 + (0 if call.kind == Kind.IRECV else len(call.types))
 
-    def results(self, call: Call, *_: Any) -> list[Any]:
+    def results(self, call: Call, *_: ShapedArray) -> list[ShapedArray]:
         return [ShapedArray((*call.batch, 4), np.dtype(np.float32))]
 
-    def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
+    def expand(
+        self, call: Call, origin: Origin | jax.Array, *operands: jax.Array
+    ) -> list[jax.Array]:
         kind, leaves = _wire_kind(call), constant_leaves.append(call, operands[4:])
         types = constant_leaves.on_wire(call, call.types)
         _, handle = call_core(
@@ -77,13 +81,15 @@ class _Start(Operation):
         )
         return [handle]
 
-    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+    def with_constants(self, call: Call, tangents: Tangents, anchored: tuple[bool, ...]) -> Call:
         if call.kind == Kind.ISEND:
             return call._replace(constant=inexact(list(map(is_zero, tangents[4:])), call.types))
         # For an irecv it is the wait that counts.
         return call._replace(constant=anchored if call.kind == Kind.IALLREDUCE else ())
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: Links
+    ) -> tuple[Arrays, Tangents]:
         linear = _linear(call)
         if linear.types and call.wildcard:
             raise NotImplementedError(
@@ -104,17 +110,19 @@ class _Start(Operation):
             linear = linear._replace(kind=Kind.HOLD)
         return [handle], self(linear, origin, *primals[:4], *x_dots, *links.tangent(*leaves))
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
-        (handle,) = cts
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
+        handle: Any = cts[0]
         if is_zero(handle):  # The wait is outside the function, but the peer still answers.
             waited = avals(call.types, call.batch) if call.kind != Kind.ISEND else []
-            zeros = [ad.Zero(aval.to_tangent_aval()) for aval in waited]
-            handle = wait.transpose(call, origin, [*zeros, None], operands, known)[4]
+            zeros: list[Any] = [ad.Zero(aval.to_tangent_aval()) for aval in waited]
+            handle = wait.transpose(call, origin, [*zeros, handle], operands, known)[4]
         arrived = wait(_backward(call), origin, *swapped(operands), handle, *known)
         sent = call.types[: len(operands) - 4]
         return [*[None] * 4, *spread(arrived, sent, [None] * len(sent))]
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         return batch_envelope(call, size, operands, axes)[0], [0]
 
 
@@ -131,11 +139,13 @@ class _Wait(Operation):
     def _types(call: Call) -> Any:
         return () if call.kind == Kind.ISEND else call.types
 
-    def results(self, call: Call, *_: Any) -> list[Any]:
+    def results(self, call: Call, *_: ShapedArray) -> list[ShapedArray]:
         status = ShapedArray((*call.batch, 2), np.dtype(np.int32))
         return [*avals(self._types(call), call.batch), status]
 
-    def expand(self, call: Call, origin: Any, *operands: Any) -> list[Any]:
+    def expand(
+        self, call: Call, origin: Origin | jax.Array, *operands: jax.Array
+    ) -> list[jax.Array]:
         kind, types = _wire_kind(call), constant_leaves.on_wire(call, self._types(call))
         arrived, status = call_core(
             call._replace(kind=Kind.WAIT, name=f"wait for {call.name}"),
@@ -149,11 +159,13 @@ class _Wait(Operation):
         own = self._types(call)
         return [*constant_leaves.remove(call, origin, leaves, own, call.constant), status]
 
-    def with_constants(self, call: Call, tangents: Any, anchored: tuple[bool, ...]) -> Call:
+    def with_constants(self, call: Call, tangents: Tangents, anchored: tuple[bool, ...]) -> Call:
         of_message = anchored and call.kind == Kind.IRECV
         return call._replace(constant=inexact(anchored, call.types) if of_message else anchored)
 
-    def jvp(self, call: Call, origin: Origin, primals: Any, tangents: Any, links: Links) -> Any:
+    def jvp(
+        self, call: Call, origin: Origin, primals: Arrays, tangents: Tangents, links: Links
+    ) -> tuple[Arrays, Tangents]:
         results = self(call, origin, *primals, *links.primal)
         zeros = [tracing.zero_tangent(result) for result in results]
         if not _linear(call).types:
@@ -171,13 +183,15 @@ class _Wait(Operation):
         y_dots = spread_tangents(y_dots, self._types(call), zeros[:-1], constant)
         return results, [*y_dots, zeros[-1]]
 
-    def transpose(self, call: Call, origin: Origin, cts: Any, operands: Any, known: Any) -> Any:
+    def transpose(
+        self, call: Call, origin: Origin, cts: Tangents, operands: LinearOperands, known: Arrays
+    ) -> Cotangents:
         sent = inexact(cts[:-1], self._types(call))
         back = _backward(call, zero_cotangent=all(map(is_zero, sent)))
         handle = start(back, origin, *swapped(operands), *map(ad.instantiate_zeros, sent), *known)
         return [*[None] * 4, *handle]
 
-    def batch(self, call: Call, size: int, operands: Any, axes: Any) -> tuple[list[Any], Any]:
+    def batch(self, call: Call, size: int, operands: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         return batch_envelope(call, size, operands, axes)[0], [0] * (len(self._types(call)) + 1)
 
 

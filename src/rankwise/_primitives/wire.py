@@ -69,7 +69,7 @@ def _to_bytes(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, _BYTE)
 
 
-def _from_bytes(x: jax.Array, dtype: Any) -> jax.Array:
+def _from_bytes(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if dtype == np.bool_:
         return x[..., 0] != 0
     if jnp.issubdtype(dtype, jnp.complexfloating):

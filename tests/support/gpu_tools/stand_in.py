@@ -46,13 +46,15 @@ def install():
     os.environ["STAND_IN_MPI"] = MPI.__file__
 
     from rankwise._core import native
-    from rankwise._jax import lowering as contexts
+    from rankwise._jax import rule_context
     from rankwise._primitives import lowering
 
     state.cpu_handler = ctypes.cast(native.library().rw_cpu_handler, ctypes.c_void_p)
     state.cuda_handler = ctypes.cast(native.library().rw_cuda_handler, ctypes.c_void_p)
     jax.ffi.register_ffi_target("stand_in", jax.ffi.pycapsule(library.stand_in_handler), "cpu")
-    plain = contexts.custom_call
-    contexts.custom_call = lambda ctx, _, *rest, **options: plain(ctx, "stand_in", *rest, **options)
+    plain = rule_context.custom_call
+    rule_context.custom_call = lambda ctx, _, *rest, **options: plain(
+        ctx, "stand_in", *rest, **options
+    )
     lowering._register(lowering._on_cuda, "cpu")
     return state
