@@ -2,6 +2,7 @@
 
 import functools
 import random
+import secrets
 
 import jax
 import jax.numpy as jnp
@@ -174,6 +175,15 @@ def test_calls_on_constants_in_a_program_on_several_devices():
 
     x = jax.device_put(jnp.ones(8), jax.NamedSharding(mesh, jax.P("a")))
     assert jax.jit(f)(x).tolist() == [4.0] * 8
+
+
+@DEVICES
+def test_a_new_program_on_several_devices_is_offered_to_the_persistent_cache():
+    assert jax.config.jax_compilation_cache_dir
+    mesh = jax.make_mesh((8,), ("a",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(jnp.ones(8), jax.NamedSharding(mesh, jax.P("a")))
+    never_cached = rw.bcast(secrets.randbelow(2**20)).item()
+    assert jax.jit(lambda x: rw.allreduce(x) + never_cached)(x)[7] == never_cached + 2
 
 
 @DEVICES

@@ -4,6 +4,7 @@ from rankwise._jax.patch import Patch
 from rankwise._jax.patches import (
     allowed_effects,
     axis_names,
+    cached_tokens,
     complex_residuals,
     cuda_options,
     execute_hook,
@@ -26,7 +27,7 @@ PATCHES: dict[str, Patch] = {
     for module in (
         complex_residuals,  # Before `kept_derivatives`, which copies the rule that it changes.
         *(ordered_effect, allowed_effects, kept_effects, kept_derivatives, scan_hoisting),
-        *(hidden_effects, remat3, axis_names, host_callbacks, execute_hook),
+        *(hidden_effects, remat3, axis_names, host_callbacks, execute_hook, cached_tokens),
         *(shared_token, token_in_place, execution_streams, seen_errors, cuda_options),
     )
 }
