@@ -28,7 +28,11 @@ gpu_device_info {
 
 
 def in_slices(f, stack):
-    """XLA would fuse a slice before a call, or an update after it, into the call."""
+    """XLA would fuse a slice before a call, or an update after it, into the call.
+
+    It does that only for aligned slices, which a batch of 64 makes them.
+    """
+    f = jax.vmap(f)
 
     def stored(stack):
         return stack.at[0].set(f(stack[-2]))
@@ -46,7 +50,7 @@ def main():
     topology = topologies.get_topology_desc("", "cuda", target_config=GPU, topology="1x1x1")
     on_gpu = jax.sharding.SingleDeviceSharding(topology.devices[0])
     x = jax.ShapeDtypeStruct((rw.size(), 2), np.float32, sharding=on_gpu)
-    stack = jax.ShapeDtypeStruct((3, *x.shape), np.float32, sharding=on_gpu)
+    stack = jax.ShapeDtypeStruct((3, 64, *x.shape), np.float32, sharding=on_gpu)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_handler"):  # So one is looked up.
         jax.jit(jax.ffi.ffi_call("no_handler", x)).lower(x).compile()
     for name in list(TABLE)[rw.rank() :: rw.size()]:

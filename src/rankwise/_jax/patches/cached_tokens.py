@@ -15,7 +15,8 @@ _installed = False
 
 
 def _crashes(executable: Any) -> bool:
-    if len(executable.local_devices()) == 1:
+    # JAX comes here without a cache too, and for a described GPU, whose executable has no devices.
+    if not _is_unsafe() or len(getattr(executable, "local_devices", tuple)()) < 2:
         return False
     header = executable.hlo_modules()[0].to_string().partition("\n")[0]
     return "token[]" in header

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rankwise._jax import probe
 from rankwise._jax.patch import Patch, private
 
 
@@ -19,7 +20,7 @@ def _needed() -> bool:
 
     saving = jax.checkpoint(f, policy=jax.checkpoint_policies.everything_saveable)
     try:
-        jax.eval_shape(jax.grad(saving), jax.ShapeDtypeStruct((), jnp.float32))
+        probe.trace(jax.grad(saving))
     except TypeError:
         return True
     return False
