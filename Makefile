@@ -34,7 +34,7 @@ install: $(INSTALLED)
 # Editable: a change to the package's Python needs no new installation.
 $(INSTALLED): $(SOURCES) | $(VENV)/bin/pip
 	@echo "Building rankwise and installing it with JAX into $(VENV). That takes about a minute."
-	@"$(VENV)/bin/pip" install --quiet --disable-pip-version-check --editable ".[dev$(MPI:%=,%)]" $(PIP_ARGS)
+	@"$(VENV)/bin/pip" install -qq --editable ".[dev$(MPI:%=,%)]" $(PIP_ARGS)
 	@touch "$@"
 
 $(VENV)/bin/pip:

@@ -1,5 +1,7 @@
 """Features of JAX with a call in them."""
 
+import secrets
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,9 +63,10 @@ def test_rw_jit_without_a_call_finds_the_invalid_operation():
 def test_a_serialised_executable_stays_in_order(jit):
     def send(x):
         rw.send((x @ x @ x)[0, 0], 1 - rw.rank())
-        return rw.allreduce(x[0, 0])
+        return rw.allreduce(x[0, 0] + fresh - fresh)
 
-    x = np.eye(300, dtype=np.float32)
+    # XLA cannot serialise what it has loaded from the persistent cache.
+    x, fresh = np.eye(300, dtype=np.float32), secrets.randbelow(2**23)
     payload = serialize_executable.serialize(jit(send).lower(x).compile())
     total = serialize_executable.deserialize_and_load(*payload)(x)
     rw.send(np.float32(5), 1 - rw.rank())

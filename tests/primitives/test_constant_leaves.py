@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jobs import slow_for
 from ranks_data import assert_same
 
 import rankwise as rw
@@ -53,7 +54,9 @@ def loss(call):
     return f
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", slow_for(CALLS.keys() - {"allreduce", "sendrecv", "irecv", "iallreduce"}, CALLS)
+)
 def test_derivatives_are_those_of_separate_calls(name):
     def derivatives(call, w):
         return jax.jvp(loss(call), (w,), (w,)), jax.grad(loss(call))(w)
@@ -65,6 +68,7 @@ def test_derivatives_are_those_of_separate_calls(name):
     assert_same(fused, separate, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["allreduce", "irecv", "sendrecv"])
 def test_second_derivatives_under_checkpoint_scan_and_vmap(name):
     def derivatives(call, w):

@@ -5,15 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from call_table import TABLE
-from jobs import OPTIMISED, SYNCHRONOUS, TRANSPORTS
+from jobs import OPTIMISED, SYNCHRONOUS, TRANSPORTS, slow_for
 from ranks_data import assert_same, own
 from transformations import compare, composed, first_order, inputs
 
 import rankwise as rw
 
+# Their primitives and rules are those of other rows.
+VARIANTS = {
+    *("allreduce of a pytree", "allreduce prod", "reduce min", "reduce_scatter prod", "shift"),
+    *("prefix max", "prefix prod exclusive", "allgatherv", "gatherv", "scatterv", "barrier"),
+    *("send and recv of a pytree", "sendrecv", "iallreduce max", "reduce", "scatter"),
+}
+
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", slow_for(VARIANTS, TABLE))
 def test_transformations(name):
     compare(first_order, name)
 

@@ -77,6 +77,11 @@ def run_job(source, n, env=None, timeout=60, args=(), options=()):
         return run_command(rankwise_command("run", "-n", n, *options, script, *args), env, timeout)
 
 
+def slow_for(chosen, names):
+    """Parameters, of which the chosen ones are slow."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in chosen)) for name in names]
+
+
 def alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

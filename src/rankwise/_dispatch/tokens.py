@@ -5,6 +5,7 @@ JAX orders the programs of one thread by passing an empty array, the token, from
 does not track: the pending work of other threads, and which errors the program has seen.
 """
 
+import collections
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,6 +23,8 @@ _JaxRuntimeError = jax.errors.JaxRuntimeError
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.key = threading.current_thread()
+        # The errors that have reached this thread since it last dispatched a program.
+        self.caught: collections.deque[str] = collections.deque(maxlen=8)
         if self.key is not _MAIN:
             execution_streams.use_own_queue()
         for other, token in list(_by_thread.items()):
@@ -118,6 +121,7 @@ def note_error(text: str) -> None:
 
 def note_seen(message: str) -> None:
     """Called with the message of an exception that may carry such an error."""
+    _thread.caught.append(message)
     for text in [text for text in list(_unseen) if text in message]:
         _unseen.discard(text)
         _seen[:] = [*_seen[-7:], text]
@@ -128,7 +132,7 @@ def unseen_errors() -> list[str]:
 
 
 def _wait(token: Any) -> None:
-    known = set(_seen) - _unseen
+    known = (set(_seen) - _unseen) | set(_thread.caught)
     try:
         if not token.is_deleted():
             token.block_until_ready()
@@ -154,13 +158,15 @@ def _prepare(slots: Iterable[int]) -> None:
             _drain_queue()
             _restart()
         # An error spreads to every program that takes the token. Once the user has had it as an
-        # exception, the chain starts afresh, so that a program can catch it and go on.
-        elif _seen and token.is_ready():
+        # exception, the chain starts afresh, so that a program can catch it and go on. Waiting for
+        # the programs in flight makes that the same point on every rank.
+        elif _thread.caught or (_seen and token.is_ready()):
             _wait(token)
             try:
                 token.block_until_ready()
             except _JaxRuntimeError:
                 _restart()
+    _thread.caught.clear()
     take_turns(slots)
 
 
