@@ -18,6 +18,7 @@ from gmap_cases import (
     ring,
 )
 from jax import lax
+from jobs import quick_or_slow
 
 import rankwise as rw
 from rankwise import gmap
@@ -25,10 +26,6 @@ from rankwise import gmap
 SPREAD = [("distributed", None), ("vectorized", None)]
 CHUNKED = [("distributed", None), ("sequential", None), ("vectorized", 2)]
 QUICK = ["batch_norm", "gathers", "scatters", "exchanges", "permutations", "in_mapped_while"]
-
-
-def quick_or_slow(names, quick):
-    return [pytest.param(n, marks=[] if n in quick else pytest.mark.slow) for n in names]
 
 
 @pytest.mark.ranks(3)

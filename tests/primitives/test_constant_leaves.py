@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jobs import slow_for
+from jobs import quick_or_slow
 from ranks_data import assert_same
 
 import rankwise as rw
@@ -55,7 +55,7 @@ def loss(call):
 
 
 @pytest.mark.parametrize(
-    "name", slow_for(CALLS.keys() - {"allreduce", "sendrecv", "irecv", "iallreduce"}, CALLS)
+    "name", quick_or_slow(CALLS, {"allreduce", "sendrecv", "irecv", "iallreduce"})
 )
 def test_derivatives_are_those_of_separate_calls(name):
     def derivatives(call, w):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from call_table import TABLE
-from jobs import OPTIMISED, SYNCHRONOUS, TRANSPORTS, slow_for
+from jobs import OPTIMISED, SYNCHRONOUS, TRANSPORTS, quick_or_slow
 from ranks_data import assert_same, own
 from transformations import compare, composed, first_order, inputs
 
@@ -20,7 +20,7 @@ VARIANTS = {
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", slow_for(VARIANTS, TABLE))
+@pytest.mark.parametrize("name", quick_or_slow(TABLE, TABLE.keys() - VARIANTS))
 def test_transformations(name):
     compare(first_order, name)
 

@@ -77,9 +77,9 @@ def run_job(source, n, env=None, timeout=60, args=(), options=()):
         return run_command(rankwise_command("run", "-n", n, *options, script, *args), env, timeout)
 
 
-def slow_for(chosen, names):
-    """Parameters, of which the chosen ones are slow."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in chosen)) for name in names]
+def quick_or_slow(names, quick):
+    """Parameters, of which all but the `quick` ones are slow."""
+    return [pytest.param(n, marks=[] if n in quick else pytest.mark.slow) for n in names]
 
 
 def alive(pid):
