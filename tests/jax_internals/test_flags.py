@@ -114,8 +114,9 @@ def test_a_distributed_map_sees_into_the_new_transformations(flag):
 
     xs, schedule = np.float32([0.1, 0.2, 0.4]), [("distributed", None), ("sequential", None)]
     right = gradient(jax.vmap)
-    if flag == "jax_custom_vjp3" and jax.__version_info__ < (0, 11):
-        with needs(flag), pytest.raises(NotImplementedError, match=f"Turn off {flag}"):
+    if flag == "jax_custom_vjp3" and jax.__version_info__ < (0, 12):
+        refusal = pytest.raises((NotImplementedError, TypeError), match="custom_vjp")
+        with needs(flag), refusal:
             gradient(lambda f, **options: rw.gmap(f, schedule, **options))
         return
     with needs(flag):

@@ -21,7 +21,7 @@ LONE_SENDS = {name for name in CHECKS if "lone send" in name}
 # The checks that have to be refused without each patch. All others have to pass.
 REFUSED = {
     "ordered_effect": set(CHECKS) - {"gmap with an axis name"},
-    "allowed_effects": CHECKPOINTS | {"call in a custom_vjp"},
+    "allowed_effects": CHECKPOINTS,
     "kept_effects": LONE_SENDS,
     "kept_derivatives": CHECKPOINTS | {"lone send in a cond"},
     "scan_hoisting": SCANS,

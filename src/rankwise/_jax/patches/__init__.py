@@ -13,6 +13,7 @@ from rankwise._jax.patches import (
     host_callbacks,
     kept_derivatives,
     kept_effects,
+    leak_check,
     ordered_effect,
     remat3,
     scan_hoisting,
@@ -28,7 +29,7 @@ PATCHES: dict[str, Patch] = {
         complex_residuals,  # Before `kept_derivatives`, which copies the rule that it changes.
         *(ordered_effect, allowed_effects, kept_effects, kept_derivatives, scan_hoisting),
         *(hidden_effects, remat3, axis_names, host_callbacks, execute_hook, cached_tokens),
-        *(shared_token, token_in_place, execution_streams, seen_errors, cuda_options),
+        *(shared_token, token_in_place, execution_streams, seen_errors, cuda_options, leak_check),
     )
 }
 for _patch in PATCHES.values():

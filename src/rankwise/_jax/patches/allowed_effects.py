@@ -35,6 +35,6 @@ PATCH = Patch(
     _install,
     needed=lambda: not allowed_in_checkpoint([ORDER]),
     refusal=Refusal(
-        "a call under checkpoint, custom_jvp or custom_vjp", _guard, "move the call out of it"
+        "a call under checkpoint or a custom derivative", _guard, "move the call out of it"
     ),
 )
