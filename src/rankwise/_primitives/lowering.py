@@ -106,7 +106,9 @@ def _core_avals(*_: Any, results: Any, slot: int | None, **params: Any) -> Any:
 def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     """Calls from one device alone: every device runs the program, and each would call MPI."""
 
-    def on_each_device(first: jax.Array, *whole: jax.Array) -> list[jax.Array]:
+    def on_each_device(first: jax.Array, *given: jax.Array | None) -> list[jax.Array]:
+        pairs = zip(operands, given, strict=True)
+        whole = [jnp.zeros(like.shape, like.dtype) if x is None else x for like, x in pairs]
         results = lax.cond(
             lax.axis_index(mesh.axis_names) == first,
             lambda: _core_p.bind(*whole, **{**params, "placed": True}),
@@ -114,12 +116,13 @@ def _on_first_device(mesh: Any, *operands: jax.Array, **params: Any) -> list[jax
         )
         return [lax.all_gather(result, mesh.axis_names)[0] for result in results]
 
-    # XLA in JAX 0.12 crashes on a shard_map with effects whose operands are all constants.
+    # XLA crashes on a shard_map with effects: in JAX 0.12 if its operands are all constants, and in
+    # JAX 0.11 if one is empty.
     first = lax.optimization_barrier(jnp.int32(0))
     everywhere = PartitionSpec()
     return jax.shard_map(
         on_each_device, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
-    )(first, *operands)
+    )(first, *(x if x.size else None for x in operands))
 
 
 def _lower(platform_rule: Any, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
