@@ -36,8 +36,8 @@ GROUPS = {
     "upgrades": {name: True for name in UPGRADES if name != "jax_scan3"},
     "debugging": DEBUGGING,
 }
-# One for each primitive and each kind of rule. ALL_ROWS=1 takes the whole table.
-ROWS = ["allreduce of a pytree", "allreduce max", "alltoallv", "pipeline", "isend and irecv"]
+# A fused collective, messages and requests. ALL_ROWS=1 takes the whole table.
+ROWS = ["allreduce of a pytree", "pipeline", "isend and irecv"]
 ROWS = list(TABLE) if os.environ.get("ALL_ROWS") else ROWS
 
 
