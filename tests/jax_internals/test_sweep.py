@@ -28,6 +28,18 @@ def compare(functions, xs, alone):
     assert_same(ours(xs), plain(xs), 1e-4)
 
 
+def failures(functions, *args):
+    """All at once, or one by one if that fails."""
+    try:
+        compare(functions, *args)
+    except Exception as error:
+        if len(functions) == 1:
+            return [f"{next(iter(functions))}: {error!r:.300}"]
+        alone = [found for item in functions.items() for found in failures(dict([item]), *args)]
+        return alone or [f"together, {list(functions)}: {error!r:.300}"]
+    return []
+
+
 def test_public_functions():
     """The ranks share the functions out, so each calls on a communicator of its own."""
     alone = rw.world().split(rw.rank())
@@ -37,10 +49,11 @@ def test_public_functions():
         for name in public_functions.names()[rw.rank() :: rw.size()]
         if (form := public_functions.of_one_matrix(name))
     }
-    names = list(forms)
+    names, wrong = list(forms), []
     for start in range(0, len(names), AT_ONCE):
-        compare({name: forms[name] for name in names[start : start + AT_ONCE]}, xs, alone)
+        wrong += failures({name: forms[name] for name in names[start : start + AT_ONCE]}, xs, alone)
     alone.free()
     total = rw.allreduce(len(names))
-    print(f"{total} functions")
+    print(f"{total} functions", *wrong, sep="\n")
+    assert not wrong
     assert total > 600

@@ -82,7 +82,7 @@ def _callable_form(function, ways):
         try:
             with warnings.catch_warnings(action="error"):
                 xs = np.zeros((3, 3, 3), np.float32)
-                if jax.eval_shape(call, xs[0]) and jax.eval_shape(jax.vmap(call), xs):
+                if jax.jit(call).lower(xs[0]).out_info and jax.eval_shape(jax.vmap(call), xs):
                     return call
         except Exception:
             continue
