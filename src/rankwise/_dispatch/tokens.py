@@ -43,7 +43,7 @@ def take(slots: Iterable[int]) -> jax.Array:
     """The token for a program that this thread is about to dispatch."""
     _prepare(slots)
     if (token := shared_token.get()) is not None:
-        return shared_token.uncommitted(token)
+        return token
     with jax.transfer_guard("allow"):
         return jax.device_put(np.zeros(0, bool))
 
@@ -153,6 +153,7 @@ def _drain_queue() -> None:
 
 
 def _prepare(slots: Iterable[int]) -> None:
+    caught = _thread.caught
     if (token := _by_thread.get(_thread.key)) is not None:
         if token.is_deleted():  # As by a program that deletes all of `jax.live_arrays()`.
             _drain_queue()
@@ -160,13 +161,13 @@ def _prepare(slots: Iterable[int]) -> None:
         # An error spreads to every program that takes the token. Once the user has had it as an
         # exception, the chain starts afresh, so that a program can catch it and go on. Waiting for
         # the programs in flight makes that the same point on every rank.
-        elif _thread.caught or (_seen and token.is_ready()):
+        elif caught or (_seen and token.is_ready()):
             _wait(token)
             try:
                 token.block_until_ready()
             except _JaxRuntimeError:
                 _restart()
-    _thread.caught.clear()
+    caught.clear()
     take_turns(slots)
 
 

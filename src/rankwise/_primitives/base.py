@@ -89,9 +89,10 @@ class Operation:
             with jax.disable_jit(False):
                 return self._run_now(*operands, call=call, origin=origin)
         slots = (origin.slot,) if call.kind.is_collective else ()
-        if _as_array(origin).is_deleted():
+        if (origin_array := _as_array(origin)).is_deleted():
             _as_array.cache_clear()
-        arguments = _as_array(origin), *operands[: self.arity(call)]
+            origin_array = _as_array(origin)
+        arguments = origin_array, *operands[: self.arity(call)]
         return tokens.run(_program(self, call, threading.get_ident()), slots, arguments, {})
 
     def _jvp(self, primals: Arrays, tangents: Tangents, *, call: Call, origin: Origin) -> Any:

@@ -21,8 +21,14 @@ def is_available() -> bool:
 
 def get() -> jax.Array | None:
     """The token of this thread's last program."""
-    token = _tokens and _tokens.current_tokens.get(ORDER)
-    return token._buf if token else None
+    token = None if _tokens is None else _tokens.current_tokens.get(ORDER)
+    if token is None:
+        return None
+    if not token._buf.committed:
+        return token._buf
+    # It must not tie the next program to the devices of the last.
+    shard = token._buf.addressable_data(0)
+    return type(shard)(shard.aval, shard.sharding, [shard], committed=False, _skip_checks=True)
 
 
 def put(token: jax.Array) -> None:
@@ -34,14 +40,6 @@ def drop() -> None:
     if _tokens is not None:
         _tokens.current_tokens.pop(ORDER, None)
         _tokens.output_runtime_tokens.clear()
-
-
-def uncommitted(token: Any) -> jax.Array:
-    """The same token, such that it does not tie the next program to the devices of the last."""
-    if not token.committed:
-        return token
-    shard = token.addressable_data(0)
-    return type(shard)(shard.aval, shard.sharding, [shard], committed=False, _skip_checks=True)
 
 
 def _install() -> None:
