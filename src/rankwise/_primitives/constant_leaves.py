@@ -51,7 +51,7 @@ def remove(
         return arrived
     forbidden = ~_marks(call, constant, len(types))
     if forbidden.any():
-        lost = ((arrived[-1] != 0) & forbidden).any()
+        lost = ((arrived[-1] != 0) & np.broadcast_to(forbidden, arrived[-1].shape)).any()
         nothing = jnp.zeros(0, np.uint8)
         check = call._replace(kind=Kind.CHECK_TANGENTS, flags=call.flags | native.UNLOGGED)
         call_core(check, origin, nothing, (np.uint8, (0,)), control=lost.astype(np.int32))
